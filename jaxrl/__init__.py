@@ -1,0 +1,52 @@
+"""Recurrent PPO in JAX for worlds where agents die, respawn, wait their turn or run out of time.
+
+The names in `__all__` are the whole public API. Everything in the subpackages is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.errors import ConfigError, ContractError, JaxrlError
+
+if TYPE_CHECKING:
+    from jaxrl.deploy.check import check
+    from jaxrl.deploy.evaluate import evaluate
+    from jaxrl.deploy.policy import Policy, load_policy
+    from jaxrl.slots.contract import SlotEnv, TimeStep
+    from jaxrl.training.train import Run, train
+
+__all__ = [
+    "ConfigError",
+    "ContractError",
+    "JaxrlError",
+    "Policy",
+    "Run",
+    "SlotEnv",
+    "TimeStep",
+    "check",
+    "evaluate",
+    "load_policy",
+    "train",
+]
+
+# Imported on first use, so that `--help` and a mistake in the config do not wait for JAX to load.
+_HOMES = {
+    "Policy": "deploy.policy",
+    "Run": "training.train",
+    "SlotEnv": "slots.contract",
+    "TimeStep": "slots.contract",
+    "check": "deploy.check",
+    "evaluate": "deploy.evaluate",
+    "load_policy": "deploy.policy",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxrl' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"jaxrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

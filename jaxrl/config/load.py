@@ -1,0 +1,111 @@
+"""From a file, a name or a dict, plus overrides, to a validated `Config`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import yaml_text
+from jaxrl.config.schema import Config
+from jaxrl.config.validate import validate
+from jaxrl.config.yaml_text import KeyPath
+from jaxrl.errors import ConfigError, suggest
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
+
+# The wheel carries the repository's configs/ folder as shipped/.
+_IN_WHEEL = Path(__file__).with_name("shipped")
+SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
+
+
+def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`overrides` may be nested or have dotted keys. Sections are merged key by key."""
+    origins: dict[KeyPath, str] = {}
+    folders = [Path.cwd()]
+    data: Any = source
+    if isinstance(source, str | os.PathLike):
+        path = _find(source)
+        data, lines = yaml_text.parse(yaml_text.read_text(path), str(path))
+        origins = {key: f"{path}, line {line}" for key, line in lines.items()}
+        folders.insert(0, path.parent)
+    if not isinstance(data, Mapping | None):
+        raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
+    base = _with_absolute_file(_nest(data or {}), folders)
+    changes = _with_absolute_file(_nest(overrides or {}), folders[::-1])
+    for key in flatten(changes):
+        origins.pop(tuple(key.split(".")), None)
+    return validate(_merge(base, changes), origins)
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """`["ppo.epochs=4"]` as `{"ppo.epochs": 4}`. Each value is read as YAML."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"'{argument}' is not an override. Write key=value, such as ppo.epochs=4.")
+        key = key.strip()
+        overrides[key] = text if key == "env.id" else yaml_text.parse(text, f"The value of {key}")[0]
+    return overrides
+
+
+def flatten(data: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def to_data(config: Config) -> dict[str, Any]:
+    """Plain values that YAML and JSON can hold. Any other object in `env.kwargs` is kept as its repr."""
+    return config.model_dump(mode="json", fallback=lambda o: o.tolist() if hasattr(o, "tolist") else repr(o))
+
+
+def to_yaml(config: Config) -> str:
+    return yaml_text.dump(to_data(config))
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+    name = path.name.removesuffix(".yaml")
+    if name in shipped and path.parent in (Path(), Path("configs")):
+        return shipped[name]
+    if ":" in str(source):
+        raise ConfigError(f"There is no config '{source}'. To name an environment, write env.id={source}")
+    beside = [str(file) for file in path.parent.glob("*.y*ml")]
+    raise ConfigError(f"There is no config '{source}'. {suggest(source, [*shipped, *beside])}")
+
+
+def _nest(data: Mapping[Any, Any]) -> dict[str, Any]:
+    """Expand dotted keys at the top level, and `env: NAME`, which is short for `env.id`."""
+    nested: dict[str, Any] = {}
+    for key, value in data.items():
+        parts = ["env", "id"] if key == "env" and isinstance(value, str) else str(key).split(".")
+        for part in reversed(parts):
+            value = {part: value}
+        nested = _merge(nested, value)
+    return nested
+
+
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merge(merged[key], value) if both_sections else value
+    return merged
+
+
+def _with_absolute_file(data: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
+    """Pin `FILE.py:factory` to the first of `folders` that has it, so that the run opens from anywhere."""
+    env = data.get("env")
+    file, _, factory = str(env.get("id") if isinstance(env, Mapping) else "").rpartition(":")
+    for folder in folders:
+        path = folder / Path(file).expanduser()
+        if file.endswith(".py") and path.is_file():
+            return _merge(data, {"env": {"id": f"{path.resolve()}:{factory}"}})
+    return data

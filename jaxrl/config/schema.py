@@ -1,0 +1,138 @@
+"""Every config key, with its default and its meaning. docs/config.md is generated from this file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+from jaxrl.config.values import Count, Fraction, NonNegative, Positive, Whole, Word
+
+Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+def _mapping(value: Any) -> Any:
+    """An empty section is an empty mapping, and names stay text even if they look like numbers."""
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value or {}
+
+
+Named = BeforeValidator(_mapping)
+
+
+class EnvConfig(Section):
+    id: str = "arena"
+    """The world: `arena`, `walk`, `FILE.py:factory`, `package.module:factory`, `jaxmarl:NAME` or
+    `gymnax:ID`."""
+    kwargs: Annotated[dict[str, Any], Named] = {}
+    """Keyword arguments for the world's factory."""
+    num_envs: Count = 64
+    """How many worlds run side by side."""
+    max_episode_ticks: Count | None = None
+    """Truncates an episode after this many ticks, for a world that may never end."""
+    shared_reward: bool = False
+    """The per-agent reward is really the team's: its mean over the members becomes the team reward, which
+    a member goes on earning after its death."""
+    on_empty_mask: Annotated[Literal["error", "allow"], Word] = "error"
+    """What to do when a mask forbids every action of a branch: stop, or allow them all and count it in
+    the metric `empty_masks`."""
+
+
+class NetworkConfig(Section):
+    hidden: Count = 128
+    """The width of every layer, and of the memory."""
+    layers: Count = 1
+    """How many dense layers come before the memory."""
+    memory: Annotated[Literal["lstm", "gru", "none"], Word] = "lstm"
+    """What an agent remembers with, from its birth to its end."""
+    critic: Annotated[Literal["shared", "separate", "world_state"], Word] = "shared"
+    """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
+    `world_state` is separate and also reads the environment's `world_state`."""
+    normalize_observations: bool = True
+    """Scale Box observations by the running mean and variance of those that were decided on."""
+    normalize_values: bool = True
+    """Let the critic predict in units of the returns' running spread, so that reward scale does not matter."""
+    initial_std: Positive = 0.6
+    """The starting spread of continuous actions, where 1 is half the range of a bounded Box."""
+
+
+class PPOConfig(Section):
+    rollout_length: Count = 64
+    """Ticks of every world between updates."""
+    sequence_length: Count = 16
+    """Decisions in a packed row, which is how far gradients flow back through the memory. The memory
+    itself lasts for the whole life."""
+    minibatch_size: Count = 1024
+    """Decisions in a gradient step, at most. It is rounded down to whole rows, and is at least one row."""
+    epochs: Count = 2
+    """How often each decision is trained on."""
+    learning_rate: NonNegative = 2e-3
+    """Adam's step size at the start of the run."""
+    learning_rate_schedule: Schedule = "linear"
+    """`linear` and `cosine` fall to zero at `total_steps`."""
+    gamma: Fraction = 0.99
+    """The discount, per decision."""
+    gae_lambda: Fraction = 0.95
+    """How far advantages trust real rewards (1) over the critic (0)."""
+    clip: Positive = 0.2
+    """How far an action's probability ratio may move from 1 before its gradient stops."""
+    clip_schedule: Schedule = "constant"
+    """As `learning_rate_schedule`, for `clip`."""
+    entropy_coef: NonNegative = 0.01
+    """The weight of the bonus for keeping actions varied."""
+    entropy_coef_schedule: Schedule = "constant"
+    """As `learning_rate_schedule`, for `entropy_coef`."""
+    value_coef: NonNegative = 0.5
+    """The weight of the critic's loss."""
+    max_grad_norm: Positive | None = 0.5
+    """Gradients are scaled down to this global norm. `null` turns that off."""
+    target_kl: Positive | None = None
+    """Ends an update early, once a minibatch's approximate KL divergence passes 1.5 times this."""
+    max_skipped_steps: Whole = 100
+    """A gradient step that is not finite is skipped. The run stops after more than this many are skipped
+    with no clean update between them."""
+
+
+class GroupConfig(Section):
+    network: Annotated[dict[str, Any], Named] = {}
+    """`network` keys that differ for this group."""
+    ppo: Annotated[dict[str, Any], Named] = {}
+    """`ppo` keys that differ for this group, except `rollout_length`."""
+
+
+class CheckpointConfig(Section):
+    every_seconds: NonNegative = 60
+    """The time between checkpoints. 0 saves after every update. A run always saves when it ends."""
+    keep: Count = 3
+    """How many checkpoints to keep. Each also holds the best policy so far."""
+    best_by: str = "episode_return"
+    """The metric, smoothed over about ten updates, whose highest value marks the best policy."""
+
+
+class Config(Section):
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    """Seeds the weights, the worlds and the actions."""
+    total_steps: Count = 1_500_000
+    """The run ends with the update that reaches this many decisions."""
+    platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], Word] = "auto"
+    """What to run on. `auto` takes a GPU or TPU when there is one."""
+    env: EnvConfig = EnvConfig()
+    network: NetworkConfig = NetworkConfig()
+    ppo: PPOConfig = PPOConfig()
+    groups: Annotated[dict[str, GroupConfig], Named] = {}
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written
+
+    def for_group(self, name: str) -> Self:
+        """This config with the group's own `network` and `ppo` keys in force."""
+        own = self.groups.get(name, GroupConfig())
+        return self.model_validate(
+            dict(self) | {"network": dict(self.network) | own.network, "ppo": dict(self.ppo) | own.ppo}
+        )

@@ -1,0 +1,71 @@
+"""Validation against the schema, with each mistake worded in one line that says where it is."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxrl.config.schema import Config, GroupConfig, Section
+from jaxrl.config.yaml_text import KeyPath
+from jaxrl.errors import ConfigError, suggest
+
+_MOST_SHOWN = 5
+
+
+def validate(data: Mapping[str, Any], origins: Mapping[KeyPath, str]) -> Config:
+    """`origins` says where keys were written, such as `my.yaml, line 3`."""
+    prefix: KeyPath = ()
+    try:
+        config = Config.model_validate(data)
+        for name, group in config.groups.items():
+            prefix = ("groups", name)
+            config.for_group(name)
+            if "rollout_length" in group.ppo:
+                where = _where((*prefix, "ppo", "rollout_length"), origins)
+                raise ConfigError(f"{where}all groups share one rollout, so set ppo.rollout_length at the top.")
+    except ValidationError as error:
+        mistakes = [_describe(mistake, prefix, origins) for mistake in error.errors()[:_MOST_SHOWN]]
+        raise ConfigError("\n".join(mistakes)) from None
+    config._origins.update(origins)
+    return config
+
+
+def mistake_at(config: Config, path: KeyPath, message: str) -> ConfigError:
+    """An error about a key whose mistake only shows later, such as a group that the world does not have."""
+    return ConfigError(_where(path, config._origins) + message)
+
+
+def _where(path: KeyPath, origins: Mapping[KeyPath, str]) -> str:
+    origin = origins.get(path) or origins.get((".".join(path),))
+    return f"{origin}: " if origin else ""
+
+
+def _describe(mistake: Mapping[str, Any], prefix: KeyPath, origins: Mapping[KeyPath, str]) -> str:
+    local = tuple(str(part) for part in mistake["loc"])
+    path = prefix + local
+    key, value = ".".join(path), repr(mistake["input"])[:60]
+    match mistake["type"]:
+        case "extra_forbidden" | "invalid_key":
+            problem = f"unknown key '{key}'. {_suggest_key(local)}"
+        case "literal_error":
+            options = re.findall(r"'(\w+)'", mistake["ctx"]["expected"])
+            problem = f"{key} cannot be {value}. {suggest(mistake['input'], options)}"
+        case "model_type" | "dict_type":
+            problem = f"{key} is a section of keys, but it is set to {value}."
+        case _:
+            rule = re.sub(r"^(Input |Value error, )", "", mistake["msg"]).split(",")[0]
+            problem = f"{key} {rule}, but it is {value}."
+    return _where(path, origins) + problem
+
+
+def _suggest_key(path: KeyPath) -> str:
+    """The nearest key in the same section, unless the very key belongs in another."""
+    sections = {name: type(value) for name, value in Config() if isinstance(value, Section)}
+    for name, section in sections.items():
+        if path[-1] in section.model_fields:
+            return f"Did you mean '{name}.{path[-1]}'?"
+    if path[-1] in Config.model_fields:
+        return f"'{path[-1]}' belongs at the top level."
+    home = Config if len(path) == 1 else sections.get(path[0], GroupConfig)
+    return suggest(path[-1], home.model_fields)

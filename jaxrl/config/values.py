@@ -1,0 +1,33 @@
+"""The kinds of value that config keys take, as people write them: `3e-4`, `1_000_000`, `10M`, `LSTM`."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+_NUMBER = re.compile(r"([-+]?(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d{1,3})?)\s*([kKMB]?)")
+_SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip())):
+        exact = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2]]
+        return int(exact) if exact == exact.to_integral_value() else float(exact)
+    return value
+
+
+def _word(value: Any) -> Any:
+    if value is None or value is False:  # how YAML reads `memory: null` and `memory: off`
+        return "none"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Word = BeforeValidator(_word)
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_number)]

@@ -1,0 +1,128 @@
+"""YAML as people and their editors save it, read within limits and with the line of every key."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxrl.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+
+KeyPath = tuple[str, ...]
+_TAG = "tag:yaml.org,2002:"
+_MERGE = _TAG + "merge"
+# PyYAML follows YAML 1.1, where 3e-4 is text, 010 is eight, 1:30 is ninety and 2024-01-01 is a date.
+_INT = re.compile(r"[-+]?\d[\d_]*$")
+_FLOAT = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$")
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [pair for pair in pairs if pair[0].removeprefix(_TAG) in ("bool", "null", "merge")]
+        for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that either YAML 1.1 or `_Loader` would read as something else."""
+
+
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
+    _class.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over the limit of 1 MB for a config.")
+    try:
+        return data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # what older Windows editors save
+
+
+def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
+    """The value in `text`, and the line of each key in it. `source` names the text in messages."""
+    try:
+        _check_limits(text, source)
+        loader = _Loader(text)
+        documents = []
+        while loader.check_node():
+            documents.append(loader.get_node())
+        filled = [node for node in documents if node is not None and node.tag != _TAG + "null"]
+        if len(filled) > 1:
+            raise ConfigError(f"{source}, line {filled[1].start_mark.line + 1}: a second YAML document starts.")
+        if not filled:
+            return None, {}
+        lines = _key_lines(filled[0], (), source)
+        return loader.construct_document(filled[0]), lines
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = " YAML takes spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise ConfigError(f"{source}, line {line}: not valid YAML: {error.problem}.{hint}") from None
+    except ConfigError:
+        raise
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three: a bad !!tag
+        raise ConfigError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _check_limits(text: str, source: str) -> None:
+    """Measure depth and expanded size from the event stream, before anything recursive is built."""
+    size = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of what each names
+    nest: list[list[Any]] = [[None, 0, 0]]  # each open collection's anchor, starting size and height
+    for event in yaml.parse(text, _Loader):
+        height = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            nest.append([event.anchor, size, 0])
+            anchors[event.anchor] = (MAX_BYTES + 1, 0)  # an alias inside its own anchor expands for ever
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, height = nest.pop()
+            height += 1
+            anchors[anchor] = (size - start, height)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (len(event.value) + 1, 0)
+            size += len(event.value) + 1
+        elif isinstance(event, yaml.AliasEvent):
+            expanded, height = anchors.get(event.anchor, (0, 0))
+            size += expanded
+        nest[-1][2] = max(nest[-1][2], height)
+        if len(nest) - 1 + height > MAX_DEPTH:
+            raise ConfigError(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels.")
+        if size > MAX_BYTES:
+            raise ConfigError(f"{source} has aliases that expand past the limit of 1 MB.")
+
+
+def _key_lines(node: yaml.Node, path: KeyPath, source: str) -> dict[KeyPath, int]:
+    """Refuses duplicate keys, and keeps keys such as `no` or `on` as the text that they are."""
+    lines: dict[KeyPath, int] = {}
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            lines |= _key_lines(item, (*path, str(index)), source)
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            here, line = (*path, str(key.value)), key.start_mark.line + 1
+            if here in lines and key.tag != _MERGE:
+                raise ConfigError(
+                    f"{source}, line {line}: the key '{key.value}' is given twice (first on line {lines[here]})."
+                )
+            if key.tag in (_TAG + "bool", _TAG + "null") or path == ("groups",):
+                key.tag = _TAG + "str"
+            lines[here] = line
+            lines |= _key_lines(value, here, source)
+    return lines

@@ -1,0 +1,1 @@
+"""Built-in worlds, adapters, and running any of them against the contract."""

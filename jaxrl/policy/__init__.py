@@ -1,0 +1,1 @@
+"""The policy: encoders, memory, action distributions and normalisation."""

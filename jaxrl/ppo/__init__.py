@@ -1,0 +1,1 @@
+"""The learner: returns, packing, loss and update. It knows no environment."""

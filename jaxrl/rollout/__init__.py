@@ -1,0 +1,1 @@
+"""Playing worlds with policies, and the record of what happened."""

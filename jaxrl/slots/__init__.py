@@ -1,0 +1,1 @@
+"""The slot contract: what an environment gives, and what that means for each life."""

@@ -1,0 +1,115 @@
+"""Any action space as discrete branches plus one continuous vector, and the way back."""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gymnasium import spaces
+
+from jaxrl.errors import ContractError
+from jaxrl.slots.spaces import choices_of, join, parts_of, shape_of, size_of
+
+
+class Action(struct.PyTreeNode):
+    """An action as the policy draws it."""
+
+    discrete: jax.Array  # [..., branch], each counted from 0
+    continuous: jax.Array  # [..., dimension], where -1 and 1 stand for a Box's bounds
+
+
+class ActionLayout:
+    """Where each part of an action space lies in an `Action` and in a mask."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        parts = parts_of(space, "action")
+        self._boxes = {name: part for name, part in parts.items() if isinstance(part, spaces.Box)}
+        self._discrete = {name: part for name, part in parts.items() if name not in self._boxes}
+        self.branches = tuple(int(n) for part in self._discrete.values() for n in choices_of(part)[0])
+        self.mask_width = sum(self.branches)
+        self.continuous_size = sum(size_of(box) for box in self._boxes.values())
+
+    def for_env(self, action: Action) -> Any:
+        """The action as the environment takes it: nested like the space, offset, and inside the bounds."""
+        batch = action.discrete.shape[:-1]
+        parts = {}
+        for name, values in _cut(action.discrete, self._discrete).items():
+            space = self._discrete[name]
+            parts[name] = (values + choices_of(space)[1]).reshape(*batch, *shape_of(space))
+        for name, values in _cut(action.continuous, self._boxes).items():
+            box = self._boxes[name]
+            parts[name] = _into_bounds(values.reshape(*batch, *shape_of(box)), box)
+        return join(self.space, parts, "action")
+
+    def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
+        """`[..., mask_width]` as `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
+        widest = max(self.branches, default=1)
+        if all(size == widest for size in self.branches):
+            return flat.reshape(*flat.shape[:-1], len(self.branches), widest)
+        sizes = np.array(self.branches)[:, None]
+        is_real = np.arange(widest) < sizes
+        source = np.where(is_real, np.cumsum(sizes, axis=0) - sizes + np.arange(widest), 0)
+        return xp.where(is_real, flat[..., source], fill)
+
+    def blocked_branches(self, mask: Any, xp: ModuleType = jnp) -> Any:
+        """`[..., branch]`: which branches have every action forbidden."""
+        return ~self.by_branch(mask, False, xp).any(-1)
+
+    def unblock(self, mask: Any, blocked: Any) -> Any:
+        """The mask with everything allowed in the blocked branches."""
+        return mask | blocked[..., np.repeat(np.arange(len(self.branches)), self.branches)]
+
+    def read_mask(self, mask: Any, batch: tuple[int, ...], xp: ModuleType = jnp) -> Any:
+        """A user's mask as `[*batch, mask_width]` booleans.
+
+        It is one array with the branches end to end, or a tuple or dict of arrays nested like the space.
+        """
+        if mask is None:
+            return xp.ones((*batch, self.mask_width), bool)
+        pieces = [xp.asarray(piece) for piece in _mask_pieces(mask)]
+        if pieces and all(p.ndim > len(batch) and p.shape[: len(batch)] == batch for p in pieces):
+            flat = xp.concatenate([piece.reshape(*batch, -1) for piece in pieces], axis=-1)
+            if flat.shape[-1] == self.mask_width:
+                return flat != 0
+        raise ContractError(
+            f"action_mask has shape {' + '.join(str(piece.shape) for piece in pieces)}, but the action "
+            f"branches {self.branches} need shape {(*batch, self.mask_width)}."
+        )
+
+
+def _mask_pieces(mask: Any) -> list[Any]:
+    if isinstance(mask, Mapping):
+        mask = tuple(mask[key] for key in sorted(mask, key=str))
+    if isinstance(mask, tuple) and not any(np.isscalar(part) for part in mask):
+        return [piece for part in mask if part is not None for piece in _mask_pieces(part)]
+    return [mask]
+
+
+def _cut(values: jax.Array, parts: Mapping[str, spaces.Space]) -> dict[str, jax.Array]:
+    """The last axis of `values`, shared out among `parts` by their sizes."""
+    ends = np.cumsum([size_of(part) for part in parts.values()], dtype=int)
+    return {
+        name: values[..., end - size_of(part) : end]
+        for (name, part), end in zip(parts.items(), ends, strict=True)
+    }
+
+
+def _into_bounds(values: jax.Array, box: spaces.Box) -> jax.Array:
+    centre, radius = box_scale(box)
+    low, high = (bound.astype(np.float32) for bound in (box.low, box.high))
+    scaled = jnp.clip(centre + radius * values, low, high)
+    return scaled if np.issubdtype(box.low.dtype, np.floating) else jnp.round(scaled).astype(jnp.int32)
+
+
+def box_scale(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius that map -1 and 1 to the bounds. An open side leaves the scale at 1."""
+    low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+    closed = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)  # float32's largest value also stands for "open"
+    left = np.where(closed, low, np.clip(-1.0, low, high - 2))
+    left = np.where(closed, left, np.maximum(left, low))
+    radius = np.where(closed, (np.where(closed, high, 0) - left) / 2, 1.0)
+    return (left + radius).astype(np.float32), radius.astype(np.float32)

@@ -1,0 +1,104 @@
+"""Breaches of the contract that depend on values, and so can only be found while a world runs.
+
+Compiled code cannot raise. It flags where each rule was broken, and Python words the earliest flag.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.errors import ContractError
+from jaxrl.slots.events import Obs, Tick
+from jaxrl.slots.reading import WorldStep
+from jaxrl.slots.spaces import choices_of
+from jaxrl.slots.spec import GroupSpec, WorldSpec
+
+NOT_FINITE = "{field} is NaN or infinite."
+OUT_OF_RANGE = "{field} is outside its declared space."
+BLOCKED = (
+    "action_mask forbids every action of branch {index} for an agent that is acting. Allow one, or set "
+    "env.on_empty_mask=allow to allow them all in that case."
+)
+
+
+@dataclass(frozen=True, order=True)
+class Rule:
+    """A static dict key, so that the wording comes back from compiled code together with the flags."""
+
+    group: str  # empty for a rule about the whole world
+    message: str  # may mention {index}, the position along the flags' last axis
+
+
+Flags = dict[Rule, jax.Array]  # each [slot, index], after any leading time and world axes
+Faults = dict[Rule, jax.Array]  # each (found, time, world, slot, index, tick)
+
+
+def view_flags(step: WorldStep, spec: WorldSpec, allow_empty_masks: bool) -> Flags:
+    """Flags for what the next decisions are about to read."""
+    flags: Flags = {}
+    for name, group in step.groups.items():
+        flags |= _obs_flags(group.obs, group.alive, spec.groups[name], "")
+        flags[Rule(name, NOT_FINITE.format(field="reward"))] = _per_slot(group.alive, ~jnp.isfinite(group.reward))
+        bad_team = (group.team < 0) | (group.team >= spec.num_teams)
+        message = f"team is not between 0 and {spec.num_teams - 1}. Set the environment's num_teams."
+        flags[Rule(name, message)] = _per_slot(group.alive, bad_team)
+        if spec.groups[name].actions.branches and not allow_empty_masks:
+            blocked = spec.groups[name].actions.blocked_branches(group.mask)
+            flags[Rule(name, BLOCKED)] = blocked & group.acting[:, None]
+    return flags
+
+
+def outcome_flags(step: WorldStep, tick: Tick, spec: WorldSpec) -> Flags:
+    """Flags for what the last decisions are about to be credited with."""
+    flags = {Rule("", NOT_FINITE.format(field="team_reward[{index}]")): ~jnp.isfinite(step.team_reward)[None]}
+    for name, outcome in tick.outcomes.items():
+        flags |= _obs_flags(tick.final_obs[name], outcome.truncated, spec.groups[name], "the final ")
+        flags[Rule(name, NOT_FINITE.format(field="the reward"))] = ~jnp.isfinite(outcome.reward)[:, None]
+        if step.groups[name].final_obs is None:
+            message = "born and truncated are both set, so final_obs is needed for the life that ended."
+            flags[Rule(name, message)] = _per_slot(outcome.truncated, step.groups[name].born)
+    return flags
+
+
+def locate(flags: Flags, ticks: jax.Array) -> Faults:
+    """The first flag of each rule. Flags lead with `[time, world]`, the shape of the episodes' `ticks`."""
+    faults = {}
+    for rule, flagged in flags.items():
+        time, world = jnp.unravel_index(flagged.any((2, 3)).argmax(), ticks.shape)
+        here = flagged[time, world]
+        slot, index = jnp.unravel_index(here.argmax(), here.shape)
+        faults[rule] = jnp.stack([here.any(), time, world, slot, index, ticks[time, world]])
+    return faults
+
+
+def any_fault(faults: Faults) -> jax.Array:
+    return jnp.array([fault[0] for fault in faults.values()], bool).any()
+
+
+def raise_first(faults: Faults) -> None:
+    found = [(np.asarray(fault).tolist(), rule) for rule, fault in faults.items() if fault[0]]
+    if found:
+        (_, _, world, slot, index, tick), rule = min(found)
+        who = f", group '{rule.group}', slot {slot}" if rule.group else ""
+        what = rule.message.replace("{index}", str(index))
+        raise ContractError(f"World {world}{who}, tick {tick} of its episode: {what}")
+
+
+def _per_slot(relevant: jax.Array, bad: jax.Array) -> jax.Array:
+    return (relevant & bad.reshape(len(relevant), -1).any(-1))[:, None]
+
+
+def _obs_flags(obs: Obs, relevant: jax.Array, group: GroupSpec, prefix: str) -> Flags:
+    flags = {}
+    for name, space in group.inputs.items():
+        if isinstance(space, spaces.Box):
+            message, bad = NOT_FINITE, ~jnp.isfinite(obs[name])
+        else:
+            sizes, starts = choices_of(space)
+            values = obs[name].reshape(len(relevant), -1) - starts
+            message, bad = OUT_OF_RANGE, (values < 0) | (values >= sizes)
+        flags[Rule(group.name, message.format(field=prefix + name))] = _per_slot(relevant, bad)
+    return flags

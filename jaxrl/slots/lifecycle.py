@@ -1,0 +1,111 @@
+"""The lifecycle rules: who was born, who died and who was cut short, for one world and one tick.
+
+| Alive last tick | `alive` | Also                | What happened                                  |
+|-----------------|---------|---------------------|------------------------------------------------|
+| no              | no      |                     | Empty: nothing in the slot is read             |
+| no              | yes     |                     | Birth                                          |
+| yes             | no      |                     | Death, whatever a scalar `truncated` says      |
+| yes             | no      | its own `truncated` | Truncation                                     |
+| yes             | yes     | `done`              | Death, or with `truncated` a truncation        |
+| yes             | yes     | `born`              | Death, or with its own `truncated` a truncation; then a birth |
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.slots.events import Obs, Outcome, Presence, Tick, View, WorldOutcome, where_slots
+from jaxrl.slots.reading import GroupStep, WorldStep
+from jaxrl.slots.spec import GroupSpec, WorldSpec
+
+
+def first_views(step: WorldStep, spec: WorldSpec) -> dict[str, View]:
+    """The views that open an episode, where everyone is newborn."""
+    return {
+        name: _view(group, jnp.zeros_like(group.alive), spec.groups[name]) for name, group in step.groups.items()
+    }
+
+
+def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_of_time: jax.Array) -> Tick:
+    """What `step` means for those present `before` it. `out_of_time` truncates an episode that goes on."""
+    timed_out = out_of_time & ~step.done
+    done = step.done | timed_out
+    cut = timed_out | (step.done & step.truncated)
+    outcomes = {name: _outcome(before[name].alive, group, done, cut) for name, group in step.groups.items()}
+    cut |= done & jnp.stack([outcome.truncated.any() for outcome in outcomes.values()]).any()
+    survivors = sum(
+        team_sum(before[name].alive & group.alive & ~group.born, before[name].team, spec.num_teams)
+        for name, group in step.groups.items()
+    )
+    return Tick(
+        outcomes=outcomes,
+        final_obs={name: _final_obs(group, outcomes[name]) for name, group in step.groups.items()},
+        world=WorldOutcome(
+            done=done,
+            timed_out=timed_out,
+            team_reward=step.team_reward,
+            team_done=step.team_done | done,
+            team_cut=cut & (survivors == 0),
+            team_result=step.team_result,
+            stats=where_slots(done, step.stats, 0),
+        ),
+        views={name: _view(group, before[name].alive, spec.groups[name]) for name, group in step.groups.items()},
+    )
+
+
+def share_rewards(before: dict[str, Presence], tick: Tick) -> Tick:
+    """Turn the members' own rewards into one team reward: their mean."""
+    num_teams = tick.world.team_reward.shape[-1]
+    total = sum(team_sum(tick.outcomes[name].reward * p.alive, p.team, num_teams) for name, p in before.items())
+    members = sum(team_sum(p.alive, p.team, num_teams) for p in before.values())
+    return tick.replace(
+        outcomes={name: o.replace(reward=jnp.zeros_like(o.reward)) for name, o in tick.outcomes.items()},
+        world=tick.world.replace(team_reward=tick.world.team_reward + total / jnp.maximum(members, 1)),
+    )
+
+
+def team_sum(values: jax.Array, team: jax.Array, num_teams: int) -> jax.Array:
+    """`[..., slot]` values summed into `[..., team]`."""
+    is_member = team[..., None, :] == jnp.arange(num_teams)[:, None]
+    return jnp.where(is_member, values[..., None, :], 0).sum(-1)
+
+
+def of_own_team(per_team: jax.Array, team: jax.Array) -> jax.Array:
+    """`[..., team]` values handed out to `[..., slot]`."""
+    if per_team.shape[-1] == 1:
+        return jnp.broadcast_to(per_team, team.shape)
+    return jnp.take_along_axis(per_team, team, axis=-1, mode="clip")
+
+
+def _outcome(was_alive: jax.Array, step: GroupStep, done: jax.Array, cut: jax.Array) -> Outcome:
+    survived = was_alive & step.alive & ~step.born
+    ended = was_alive & (done | ~survived)
+    # One born on the episode's last tick never gets a view, so its reward has to be counted here.
+    rewarded = was_alive | (step.alive & done)
+    return Outcome(
+        reward=jnp.where(rewarded, step.reward, 0),
+        ended=ended,
+        truncated=ended & (step.truncated | (survived & cut)),
+    )
+
+
+def _final_obs(step: GroupStep, outcome: Outcome) -> Obs:
+    last = step.obs if step.final_obs is None else where_slots(step.born, step.final_obs, step.obs)
+    return where_slots(outcome.truncated, last, 0)
+
+
+def _view(step: GroupStep, was_alive: jax.Array, group: GroupSpec) -> View:
+    appeared = step.alive & ~was_alive
+    mask = step.mask | ~step.acting[:, None]
+    blocked = group.actions.blocked_branches(mask)
+    return View(
+        obs=where_slots(step.acting, step.obs, 0),
+        mask=group.actions.unblock(mask, blocked),
+        unblocked=blocked.any(-1),
+        presence=Presence(
+            alive=step.alive,
+            acting=step.acting,
+            born=appeared | step.born,
+            birth_reward=jnp.where(appeared, step.reward, 0),
+            team=jnp.where(step.alive, step.team, 0),
+        ),
+    )

@@ -1,0 +1,43 @@
+"""Running mean and variance that see only the entries that count."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.slots.events import where_slots
+
+
+class Moments(struct.PyTreeNode):
+    count: jax.Array  # float32: it is only a weight, and must not overflow
+    mean: jax.Array
+    variance: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> Self:
+        """Nothing seen yet. Normalising by this changes nothing."""
+        return cls(jnp.zeros((), jnp.float32), jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32))
+
+    @classmethod
+    def of(cls, values: jax.Array, counts: jax.Array) -> Self:
+        """The moments of `values` over the leading axes, which `counts` shares, where `counts` is true.
+
+        It takes two passes: E[x²] - E[x]² would lose a variance of 1 around a mean of 1800 in float32.
+        """
+        axes = tuple(range(counts.ndim))
+        count = counts.sum(dtype=jnp.float32)
+        values = values.astype(jnp.float32)
+        mean = where_slots(counts, values, 0).sum(axes) / jnp.maximum(count, 1)
+        variance = where_slots(counts, jnp.square(values - mean), 0).sum(axes) / jnp.maximum(count, 1)
+        return cls(count, mean, variance)
+
+    def merge(self, other: "Moments") -> Self:
+        """The moments of both samples together (Chan, Golub and LeVeque). An empty `other` changes nothing."""
+        count = self.count + other.count
+        share = other.count / jnp.maximum(count, 1)
+        shift = other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + (share * shift) * ((1 - share) * shift)
+        # Huge but finite inputs must not put an infinity into a checkpoint.
+        variance = jnp.minimum(jnp.nan_to_num(variance, nan=jnp.inf), jnp.finfo(jnp.float32).max)
+        return self.replace(count=count, mean=jnp.nan_to_num(self.mean + share * shift), variance=variance)

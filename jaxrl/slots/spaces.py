@@ -1,0 +1,127 @@
+"""Gymnasium spaces as flat, named parts, and as JSON.
+
+A nested observation becomes `{"obs.position": ..., "obs.items.0": ...}`, and a plain one `{"obs": ...}`.
+Parts are matched by key and ordered by name, so the order of a dict's keys never matters.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.errors import ContractError
+
+SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def _children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    return list(enumerate(space.spaces))
+
+
+def parts_of(space: spaces.Space, name: str) -> dict[str, spaces.Space]:
+    """The spaces at the leaves of `space`, by dotted name."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {name: space}
+    parts: dict[str, spaces.Space] = {}
+    for key, child in _children(space):
+        parts |= parts_of(child, f"{name}.{key}")
+    return parts
+
+
+def split(space: spaces.Space, value: Any, name: str) -> dict[str, Any]:
+    """The leaves of `value`, named as `parts_of` names them. Keys that the space lacks are left out."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {name: value}
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping):
+            raise ContractError(f"{name} is declared as a Dict, but a {type(value).__name__} was sent.")
+        if missing := [key for key in space.spaces if key not in value]:
+            raise ContractError(f"{name} lacks the declared key '{missing[0]}'; it has {list(value)}.")
+    elif not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
+        raise ContractError(f"{name} is declared as a Tuple of {len(space)} parts, but that is not what was sent.")
+    parts: dict[str, Any] = {}
+    for key, child in _children(space):
+        parts |= split(child, value[key], f"{name}.{key}")
+    return parts
+
+
+def join(space: spaces.Space, parts: Mapping[str, Any], name: str) -> Any:
+    """The inverse of `split`."""
+    if isinstance(space, spaces.Dict):
+        return {key: join(child, parts, f"{name}.{key}") for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(join(child, parts, f"{name}.{index}") for index, child in enumerate(space.spaces))
+    return parts[name]
+
+
+def shape_of(space: spaces.Space) -> tuple[int, ...]:
+    assert space.shape is not None
+    return tuple(int(size) for size in space.shape)
+
+
+def size_of(space: spaces.Space) -> int:
+    return int(np.prod(shape_of(space)))
+
+
+def stored_dtype(space: spaces.Space) -> type[np.generic]:
+    """How the rollout buffer holds a part: bytes stay bytes, and nothing is 64 bits wide."""
+    if isinstance(space, spaces.Box):
+        return np.uint8 if space.dtype == np.uint8 else np.float32
+    return np.int32
+
+
+def choices_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """For each element of a discrete part, flattened: its number of values, and its first value."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.n], np.int32), np.array([space.start], np.int32)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().astype(np.int32), space.start.ravel().astype(np.int32)
+    return np.full(size_of(space), 2, np.int32), np.zeros(size_of(space), np.int32)
+
+
+def space_to_json(space: spaces.Space) -> dict[str, Any]:
+    """A strict-JSON description, from which `space_from_json` rebuilds the space."""
+    match space:
+        case spaces.Dict():
+            return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in _children(space)]}
+        case spaces.Tuple():
+            return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+        case spaces.Box():
+            bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+            return {"type": "Box", "shape": list(shape_of(space)), "dtype": str(space.dtype), **bounds}
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    return {"type": "MultiBinary", "shape": list(shape_of(space))}
+
+
+def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict({key: space_from_json(part) for key, part in data["spaces"]})
+        case "Tuple":
+            return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
+        case "Box":
+            shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
+            low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
+            return spaces.Box(low, high, shape, dtype.type)
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], start=data["start"])
+    return spaces.MultiBinary(data["shape"])
+
+
+def _bound_to_json(bound: np.ndarray) -> list[Any]:
+    """Flattened, one entry if all are equal, and infinities as text, which strict JSON lacks."""
+    flat = bound.ravel()
+    flat = flat[:1] if (flat == flat[:1]).all() else flat
+    return [value if np.isfinite(value) else str(value) for value in flat.tolist()]
+
+
+def _bound_from_json(values: list[Any], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.resize(np.array([float(v) if isinstance(v, str) else v for v in values], dtype), shape)
