@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.errors import ConfigError, ContractError, JaxrlError
 
 if TYPE_CHECKING:
-    from jaxrl.deploy.check import check
     from jaxrl.deploy.evaluate import evaluate
     from jaxrl.deploy.policy import Policy, load_policy
     from jaxrl.slots.contract import SlotEnv, TimeStep
+    from jaxrl.training.check import check
     from jaxrl.training.train import Run, train
 
 __all__ = [
@@ -35,7 +35,7 @@ _HOMES = {
     "Run": "training.train",
     "SlotEnv": "slots.contract",
     "TimeStep": "slots.contract",
-    "check": "deploy.check",
+    "check": "training.check",
     "evaluate": "deploy.evaluate",
     "load_policy": "deploy.policy",
     "train": "training.train",

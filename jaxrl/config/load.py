@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import yaml_text
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, Section
 from jaxrl.config.validate import validate
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
@@ -59,12 +59,24 @@ def flatten(data: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def to_data(config: Config) -> dict[str, Any]:
-    """Plain values that YAML and JSON can hold. Any other object in `env.kwargs` is kept as its repr."""
-    return config.model_dump(mode="json", fallback=lambda o: o.tolist() if hasattr(o, "tolist") else repr(o))
+    """Plain values that YAML can hold. Any other object in `env.kwargs` is kept as its repr."""
+    return _plain(config)
 
 
 def to_yaml(config: Config) -> str:
     return yaml_text.dump(to_data(config))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section | Mapping):
+        return {_plain(key): _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if type(value) in (str, int, float, bool, type(None)) else repr(value)
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

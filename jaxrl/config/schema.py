@@ -24,6 +24,7 @@ def _mapping(value: Any) -> Any:
 
 
 Named = BeforeValidator(_mapping)
+Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if isinstance(v, list) else [v])])]
 
 
 class EnvConfig(Section):
@@ -39,6 +40,9 @@ class EnvConfig(Section):
     shared_reward: bool = False
     """The per-agent reward is really the team's: its mean over the members becomes the team reward, which
     a member goes on earning after its death."""
+    teams: Annotated[dict[str, Patterns], Named] = {}
+    """For a world with named agents: team names, each with its agents' id patterns, such as
+    `{red: "red_*", blue: "blue_*"}`. Without it, all agents are one team."""
     on_empty_mask: Annotated[Literal["error", "allow"], Word] = "error"
     """What to do when a mask forbids every action of a branch: stop, or allow them all and count it in
     the metric `empty_masks`."""
@@ -100,6 +104,9 @@ class PPOConfig(Section):
 
 
 class GroupConfig(Section):
+    agents: Patterns = []
+    """For a world with named agents: the id patterns of this group's, such as `archer_*`. Agents that
+    match no group are grouped by their spaces."""
     network: Annotated[dict[str, Any], Named] = {}
     """`network` keys that differ for this group."""
     ppo: Annotated[dict[str, Any], Named] = {}

@@ -11,7 +11,7 @@ from flax import struct
 from gymnasium import spaces
 
 from jaxrl.errors import ContractError
-from jaxrl.slots.spaces import choices_of, join, parts_of, shape_of, size_of
+from jaxrl.slots.spaces import choices_of, join, parts_of, shape_of, size_of, split
 
 
 class Action(struct.PyTreeNode):
@@ -26,12 +26,16 @@ class ActionLayout:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        parts = parts_of(space, "action")
+        self._parts = parts = parts_of(space, "action")
         self._boxes = {name: part for name, part in parts.items() if isinstance(part, spaces.Box)}
         self._discrete = {name: part for name, part in parts.items() if name not in self._boxes}
         self.branches = tuple(int(n) for part in self._discrete.values() for n in choices_of(part)[0])
         self.mask_width = sum(self.branches)
         self.continuous_size = sum(size_of(box) for box in self._boxes.values())
+
+    def zeros(self, batch: tuple[int, ...]) -> Action:
+        discrete = jnp.zeros((*batch, len(self.branches)), jnp.int32)
+        return Action(discrete, jnp.zeros((*batch, self.continuous_size), jnp.float32))
 
     def for_env(self, action: Action) -> Any:
         """The action as the environment takes it: nested like the space, offset, and inside the bounds."""
@@ -44,6 +48,17 @@ class ActionLayout:
             box = self._boxes[name]
             parts[name] = _into_bounds(values.reshape(*batch, *shape_of(box)), box)
         return join(self.space, parts, "action")
+
+    def pick(self, actions: Any, index: Any) -> Any:
+        """One agent's share of what `for_env` gave, now in NumPy, in the types that its space declares."""
+        parts = split(self.space, actions, "action")
+        picked = {
+            name: int(parts[name][index])
+            if isinstance(space, spaces.Discrete)
+            else np.array(parts[name][index], space.dtype)
+            for name, space in self._parts.items()
+        }
+        return join(self.space, picked, "action")
 
     def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
         """`[..., mask_width]` as `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
@@ -92,10 +107,7 @@ def _mask_pieces(mask: Any) -> list[Any]:
 def _cut(values: jax.Array, parts: Mapping[str, spaces.Space]) -> dict[str, jax.Array]:
     """The last axis of `values`, shared out among `parts` by their sizes."""
     ends = np.cumsum([size_of(part) for part in parts.values()], dtype=int)
-    return {
-        name: values[..., end - size_of(part) : end]
-        for (name, part), end in zip(parts.items(), ends, strict=True)
-    }
+    return {name: values[..., end - size_of(part) : end] for (name, part), end in zip(parts.items(), ends, strict=True)}
 
 
 def _into_bounds(values: jax.Array, box: spaces.Box) -> jax.Array:

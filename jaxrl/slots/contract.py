@@ -74,7 +74,5 @@ class SlotEnv(ABC):
         """Start an episode, and return its state (any tree of arrays) and first `TimeStep`."""
 
     @abstractmethod
-    def step(
-        self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]
-    ) -> tuple[Any, TimeStep]:
+    def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
         """Advance one tick. `action` has an entry for every slot; ignore those that were not acting."""

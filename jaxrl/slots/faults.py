@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxrl.errors import ContractError
-from jaxrl.slots.events import Obs, Tick
+from jaxrl.errors import ContractError, JaxrlError
+from jaxrl.slots.events import Obs, Tick, View
 from jaxrl.slots.reading import WorldStep
 from jaxrl.slots.spaces import choices_of
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 NOT_FINITE = "{field} is NaN or infinite."
 OUT_OF_RANGE = "{field} is outside its declared space."
+DIVERGED = (
+    "the policy's output is no longer finite. Lower ppo.learning_rate, scale down the largest rewards and "
+    "observations, and keep normalisation and ppo.max_grad_norm on."
+)
 BLOCKED = (
     "action_mask forbids every action of branch {index} for an agent that is acting. Allow one, or set "
     "env.on_empty_mask=allow to allow them all in that case."
@@ -36,12 +40,13 @@ Flags = dict[Rule, jax.Array]  # each [slot, index], after any leading time and 
 Faults = dict[Rule, jax.Array]  # each (found, time, world, slot, index, tick)
 
 
-def view_flags(step: WorldStep, spec: WorldSpec, allow_empty_masks: bool) -> Flags:
+def view_flags(step: WorldStep, views: dict[str, View], spec: WorldSpec, allow_empty_masks: bool) -> Flags:
     """Flags for what the next decisions are about to read."""
     flags: Flags = {}
     for name, group in step.groups.items():
         flags |= _obs_flags(group.obs, group.alive, spec.groups[name], "")
-        flags[Rule(name, NOT_FINITE.format(field="reward"))] = _per_slot(group.alive, ~jnp.isfinite(group.reward))
+        birth_reward = views[name].presence.birth_reward
+        flags[Rule(name, NOT_FINITE.format(field="a newborn's reward"))] = ~jnp.isfinite(birth_reward)[:, None]
         bad_team = (group.team < 0) | (group.team >= spec.num_teams)
         message = f"team is not between 0 and {spec.num_teams - 1}. Set the environment's num_teams."
         flags[Rule(name, message)] = _per_slot(group.alive, bad_team)
@@ -56,11 +61,15 @@ def outcome_flags(step: WorldStep, tick: Tick, spec: WorldSpec) -> Flags:
     flags = {Rule("", NOT_FINITE.format(field="team_reward[{index}]")): ~jnp.isfinite(step.team_reward)[None]}
     for name, outcome in tick.outcomes.items():
         flags |= _obs_flags(tick.final_obs[name], outcome.truncated, spec.groups[name], "the final ")
-        flags[Rule(name, NOT_FINITE.format(field="the reward"))] = ~jnp.isfinite(outcome.reward)[:, None]
+        flags[Rule(name, NOT_FINITE.format(field="reward"))] = ~jnp.isfinite(outcome.reward)[:, None]
         if step.groups[name].final_obs is None:
             message = "born and truncated are both set, so final_obs is needed for the life that ended."
             flags[Rule(name, message)] = _per_slot(outcome.truncated, step.groups[name].born)
     return flags
+
+
+def policy_flags(group: str, log_prob: jax.Array, value: jax.Array) -> Flags:
+    return {Rule(group, DIVERGED): ~jnp.isfinite(log_prob[..., None] + value)}
 
 
 def locate(flags: Flags, ticks: jax.Array) -> Faults:
@@ -79,12 +88,15 @@ def any_fault(faults: Faults) -> jax.Array:
 
 
 def raise_first(faults: Faults) -> None:
-    found = [(np.asarray(fault).tolist(), rule) for rule, fault in faults.items() if fault[0]]
+    found = {rule: np.asarray(fault).tolist() for rule, fault in faults.items() if fault[0]}
     if found:
-        (_, _, world, slot, index, tick), rule = min(found)
+        # Within a tick the policy comes first, and the environment is not to blame for a NaN action.
+        rule = min(found, key=lambda rule: (found[rule][1], rule.message != DIVERGED, found[rule]))
+        _, _, world, slot, index, tick = found[rule]
         who = f", group '{rule.group}', slot {slot}" if rule.group else ""
         what = rule.message.replace("{index}", str(index))
-        raise ContractError(f"World {world}{who}, tick {tick} of its episode: {what}")
+        error = JaxrlError if rule.message == DIVERGED else ContractError
+        raise error(f"World {world}{who}, tick {tick} of its episode: {what}")
 
 
 def _per_slot(relevant: jax.Array, bad: jax.Array) -> jax.Array:

@@ -20,9 +20,7 @@ from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 def first_views(step: WorldStep, spec: WorldSpec) -> dict[str, View]:
     """The views that open an episode, where everyone is newborn."""
-    return {
-        name: _view(group, jnp.zeros_like(group.alive), spec.groups[name]) for name, group in step.groups.items()
-    }
+    return {name: _view(group, jnp.zeros_like(group.alive), spec.groups[name]) for name, group in step.groups.items()}
 
 
 def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_of_time: jax.Array) -> Tick:
@@ -82,9 +80,7 @@ def _outcome(was_alive: jax.Array, step: GroupStep, done: jax.Array, cut: jax.Ar
     # One born on the episode's last tick never gets a view, so its reward has to be counted here.
     rewarded = was_alive | (step.alive & done)
     return Outcome(
-        reward=jnp.where(rewarded, step.reward, 0),
-        ended=ended,
-        truncated=ended & (step.truncated | (survived & cut)),
+        reward=jnp.where(rewarded, step.reward, 0), ended=ended, truncated=ended & (step.truncated | (survived & cut))
     )
 
 

@@ -38,6 +38,9 @@ class Moments(struct.PyTreeNode):
         share = other.count / jnp.maximum(count, 1)
         shift = other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + (share * shift) * ((1 - share) * shift)
-        # Huge but finite inputs must not put an infinity into a checkpoint.
-        variance = jnp.minimum(jnp.nan_to_num(variance, nan=jnp.inf), jnp.finfo(jnp.float32).max)
-        return self.replace(count=count, mean=jnp.nan_to_num(self.mean + share * shift), variance=variance)
+        mean = self.mean + share * shift
+        # An element whose square overflowed would be spoilt for the rest of the run, so it sits this one out.
+        sound = jnp.isfinite(mean) & jnp.isfinite(variance)
+        return self.replace(
+            count=count, mean=jnp.where(sound, mean, self.mean), variance=jnp.where(sound, variance, self.variance)
+        )

@@ -84,8 +84,7 @@ def _check_actions(space: spaces.Space) -> None:
     layout = ActionLayout(space)
     if not layout.branches and not layout.continuous_size:
         raise ContractError(
-            "there are no action branches and no continuous actions. "
-            "Give the environment's action_space at least one."
+            "there are no action branches and no continuous actions. Give the environment's action_space at least one."
         )
     for branch, size in enumerate(layout.branches):
         if size < 1:

@@ -1,0 +1,3 @@
+total_steps: 600k
+env:
+  id: gymnax:CartPole-v1

@@ -1,0 +1,52 @@
+"""Setting JAX up as the config asks: the device to run on, and the compilation cache."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxrl.errors import ConfigError
+
+
+def find_device(platform: str) -> Any:
+    """The first device of `platform`. For `auto`, JAX prefers a TPU or a GPU to the CPU."""
+    try:
+        found = jax.local_devices()
+    except (RuntimeError, AssertionError) as error:  # JAX_PLATFORMS names something that is not there
+        asked = jax.config.jax_platforms
+        reason = str(error).split("\n")[0][:200] or "no such device was found"
+        raise ConfigError(f"JAX could not start (JAX_PLATFORMS={asked}): {reason}") from None
+    if platform == "auto":
+        return found[0]
+    try:
+        return jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        extra = {"gpu": "cuda12"}.get(platform, platform)
+        raise ConfigError(
+            f"platform is {platform}, but JAX found only {describe_device(found[0])}. "
+            f"Install its plug-in (pip install 'jax[{extra}]'), or set platform=auto."
+        ) from None
+
+
+def describe_device(device: Any) -> str:
+    if device.platform != "cpu":
+        return f"{device.platform.upper()} ({device.device_kind})"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"CPU ({cores} core{'' if cores == 1 else 's'})"
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs between runs, unless the user has set up JAX's cache or turned it off."""
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "compiled"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return  # without a home folder, every run compiles afresh
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        compilation_cache.reset_cache()  # JAX decides about its cache at the first compilation, which may be past

@@ -1,0 +1,96 @@
+"""A trained policy that plays outside the trainer, for agents known by id."""
+
+import os
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.errors import ConfigError, ContractError, suggest
+from jaxrl.policy.model import Model, Weights
+from jaxrl.slots.events import Obs
+from jaxrl.slots.single import read_agent
+from jaxrl.storage.checkpoints import open_latest
+from jaxrl.storage.policies import BEST, LATEST, read_weights, rebuild
+
+
+class Policy:
+    """Get one from `load_policy`. It keeps each agent's memory from its first `act` until `forget`.
+
+    Attributes:
+        observation_space: What one agent sees.
+        action_space: What one agent does.
+    """
+
+    def __init__(self, model: Model, weights: Weights, seed: int) -> None:
+        self.observation_space = model.group.observation_space
+        self.action_space = model.group.action_space
+        self._model, self._weights = model, jax.device_put(weights)
+        self._key = jax.random.key(seed)
+        self._blank = np.asarray(model.blank_memory(()).actor)
+        self._memories: dict[Hashable, np.ndarray] = {}
+        self._step = jax.jit(self._decide, static_argnames="deterministic")
+
+    def act(
+        self, obs: Mapping[Any, Any], masks: Mapping[Any, Any] | None = None, deterministic: bool = False
+    ) -> dict[Any, Any]:
+        """One decision for each agent in `obs`, as its environment takes it. Others keep their memory.
+
+        Args:
+            obs: Each deciding agent's observation, by id, as the environment gives it.
+            masks: Action masks by id, for those that have one. True = allowed.
+            deterministic: Take the most likely action instead of drawing one.
+        """
+        if not isinstance(obs, Mapping) or not isinstance(masks, Mapping | None):
+            raise ContractError("act takes dicts by agent id, as in act({'orc': obs}, masks={'orc': mask}).")
+        if not obs:
+            return {}
+        rows = [self._read(agent, obs[agent], (masks or {}).get(agent)) for agent in obs]
+        # Padded to a power of two, so that a changing population compiles only a few times.
+        rows += rows[:1] * ((1 << (len(rows) - 1).bit_length()) - len(rows))
+        batch = jax.tree.map(lambda *parts: np.stack(parts), *rows)
+        self._key, outputs = self._step(self._weights, self._key, *batch, deterministic=deterministic)
+        actions, memory = jax.device_get(outputs)
+        self._memories.update({agent: memory[row].copy() for row, agent in enumerate(obs)})
+        return {agent: self._model.group.actions.pick(actions, row) for row, agent in enumerate(obs)}
+
+    def forget(self, agent: Hashable) -> None:
+        """The agent's life is over. If its id comes back, it starts with a fresh memory."""
+        self._memories.pop(agent, None)
+
+    def _read(self, agent: Hashable, obs: Any, mask: Any) -> tuple[Obs, np.ndarray, np.ndarray]:
+        try:
+            parts, mask = read_agent(self._model.group, obs, mask)
+        except ContractError as error:
+            raise ContractError(f"Agent {agent!r}: {error}") from None
+        return parts, mask, self._memories.get(agent, self._blank)
+
+    def _decide(
+        self, weights: Weights, key: jax.Array, obs: Obs, mask: jax.Array, memory: jax.Array, deterministic: bool
+    ) -> tuple[jax.Array, Any]:
+        key, draw = jax.random.split(key)
+        distribution, memory = self._model.apply_actor(weights, obs, mask, memory)
+        action = distribution.mode() if deterministic else distribution.sample(draw)
+        return key, (self._model.group.actions.for_env(action), memory)
+
+
+def load_policy(path: str | os.PathLike[str], *, group: str | None = None, best: bool = False, seed: int = 0) -> Policy:
+    """Open a run's policy. The environment need not be installed.
+
+    Args:
+        path: The run folder.
+        group: Whose policy, if the run has several groups.
+        best: Take the best policy by `checkpoint.best_by`, instead of the latest.
+        seed: Seeds the draws of actions.
+    """
+    checkpoint = open_latest(Path(path))
+    groups = checkpoint.meta["groups"]
+    if group is None and len(groups) > 1:
+        raise ConfigError(f"The run has several groups ({', '.join(groups)}). Choose one with group=.")
+    name = next(iter(groups)) if group is None else group
+    if name not in groups:
+        raise ConfigError(f"The run has no group '{name}'. {suggest(name, groups)}")
+    model = rebuild(name, groups[name])
+    return Policy(model, read_weights(checkpoint, {name: model}, BEST if best else LATEST)[name], seed)

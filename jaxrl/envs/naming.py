@@ -1,0 +1,63 @@
+"""Which group and team an agent belongs to, in worlds that know their agents by id."""
+
+import re
+from collections.abc import Hashable, Mapping
+from fnmatch import fnmatchcase
+
+import gymnasium
+
+from jaxrl.config.schema import Config
+from jaxrl.errors import ConfigError
+from jaxrl.slots.spec import SOLE_GROUP
+
+Spaces = tuple[gymnasium.Space, gymnasium.Space]  # observation, action
+
+
+def group_agents(agents: Mapping[Hashable, Spaces], config: Config) -> dict[Hashable, str]:
+    """The group of each agent. If the config names none and all spaces are equal, there is just the one."""
+    known: dict[str, Spaces] = {}
+    groups = {}
+    for agent, spaces in agents.items():
+        groups[agent] = group_of(agent, spaces, known, config)
+        known[groups[agent]] = spaces
+    if len(known) == 1 and not known.keys() & config.groups.keys():
+        return dict.fromkeys(agents, SOLE_GROUP)
+    return groups
+
+
+def group_of(agent: Hashable, spaces: Spaces, known: Mapping[str, Spaces], config: Config) -> str:
+    """The group whose pattern the id matches, else the one with the same spaces, else a new one."""
+    patterns = {name: group.agents for name, group in config.groups.items() if group.agents}
+    if (name := _first_match(agent, patterns)) is not None:
+        if known.get(name, spaces) != spaces:
+            raise ConfigError(
+                f"groups.{name}.agents matches '{agent}', whose spaces {spaces} differ from those of the "
+                f"group's other agents, {known[name]}. A group shares one policy, so its spaces must be equal."
+            )
+        return name
+    for name, theirs in known.items():
+        if name not in patterns and theirs == spaces:
+            return name
+    stem = re.sub(r"[\W_]*\d+\W*$", "", _text(agent)) or SOLE_GROUP  # archer_0 founds the group archer
+    candidates = [stem, *(f"{stem}_{number}" for number in range(2, len(known) + len(patterns) + 2))]
+    return next(name for name in candidates if name not in known and name not in patterns)
+
+
+def team_of(agent: Hashable, config: Config) -> int:
+    """Teams are numbered in the order of `env.teams`."""
+    if not config.env.teams:
+        return 0
+    name = _first_match(agent, config.env.teams)
+    if name is None:
+        raise ConfigError(f"The agent '{_text(agent)}' matches no pattern in env.teams: {config.env.teams}.")
+    return list(config.env.teams).index(name)
+
+
+def _text(agent: Hashable) -> str:
+    return "_".join(map(str, agent)) if isinstance(agent, tuple) else str(agent)
+
+
+def _first_match(agent: Hashable, patterns: Mapping[str, list[str]]) -> str | None:
+    text = _text(agent)
+    matches = (name for name, own in patterns.items() if any(text == p or fnmatchcase(text, p) for p in own))
+    return next(matches, None)

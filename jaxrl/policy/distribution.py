@@ -1,0 +1,49 @@
+"""The distribution over an `Action`: a masked categorical for each branch, and a diagonal Gaussian."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.slots.actions import Action, ActionLayout
+
+# Not -inf, whose products with zero are NaN. It replaces the logit, so no logit can outweigh it.
+FORBIDDEN = -1e30
+_LOG_2PI = math.log(2 * math.pi)
+
+
+class Distribution(struct.PyTreeNode):
+    log_probs: jax.Array  # [..., branch, widest branch]
+    mean: jax.Array  # [..., dimension]
+    log_std: jax.Array  # [..., dimension]
+
+    @classmethod
+    def of(cls, outputs: jax.Array, log_std: jax.Array, mask: jax.Array, layout: ActionLayout) -> Self:
+        """`outputs` holds the logits of every branch, then the means."""
+        logits, mean = jnp.split(outputs, [layout.mask_width], axis=-1)
+        logits = layout.by_branch(jnp.where(mask, logits, FORBIDDEN), FORBIDDEN)
+        return cls(jax.nn.log_softmax(logits), mean, jnp.broadcast_to(log_std, mean.shape))
+
+    def sample(self, key: jax.Array) -> Action:
+        """One draw of uniform noise serves both parts, because each use of a key is slow to compile."""
+        tiny = jnp.finfo(jnp.float32).eps
+        noise = jax.random.uniform(key, (self.log_probs.size + self.mean.size,), minval=tiny, maxval=1 - tiny)
+        gumbel = -jnp.log(-jnp.log(noise[: self.log_probs.size])).reshape(self.log_probs.shape)
+        normal = jax.scipy.special.ndtri(noise[self.log_probs.size :]).reshape(self.mean.shape)
+        return Action((self.log_probs + gumbel).argmax(-1), self.mean + jnp.exp(self.log_std) * normal)
+
+    def mode(self) -> Action:
+        return Action(self.log_probs.argmax(-1), self.mean)
+
+    def log_prob(self, action: Action) -> jax.Array:
+        chosen = action.discrete[..., None] == jnp.arange(self.log_probs.shape[-1])
+        z = (action.continuous - self.mean) * jnp.exp(-self.log_std)
+        gaussian = -0.5 * (z * z + _LOG_2PI) - self.log_std
+        return jnp.where(chosen, self.log_probs, 0).sum((-2, -1)) + gaussian.sum(-1)
+
+    def entropy(self) -> jax.Array:
+        finite = jnp.where(self.log_probs > FORBIDDEN / 2, self.log_probs, 0)
+        gaussian = self.log_std + 0.5 * (1 + _LOG_2PI)
+        return -(jnp.exp(self.log_probs) * finite).sum((-2, -1)) + gaussian.sum(-1)

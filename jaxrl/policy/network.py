@@ -1,0 +1,77 @@
+"""The actor-critic network."""
+
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+from gymnasium import spaces
+
+from jaxrl.config.schema import NetworkConfig
+from jaxrl.policy.distribution import Distribution
+from jaxrl.policy.encoders import Encoder
+from jaxrl.policy.layers import dense
+from jaxrl.policy.memory import CELLS, remember
+from jaxrl.slots.events import Obs
+from jaxrl.slots.spec import GroupSpec
+
+OWN, TEAM = 0, 1  # the critic's two heads, along the last axis of every value
+
+
+class Memory(struct.PyTreeNode):
+    """Either may have width 0. The critic's never reaches the actor."""
+
+    actor: jax.Array
+    critic: jax.Array
+
+
+class Tower(nnx.Module):
+    """An encoder, then memory."""
+
+    def __init__(self, inputs: Mapping[str, spaces.Space], config: NetworkConfig, rngs: nnx.Rngs) -> None:
+        self.encoder = Encoder(inputs, config, rngs)
+        self.cell = CELLS[config.memory](config.hidden, rngs) if config.memory in CELLS else None
+        self.memory_size = self.cell.size if self.cell else 0
+
+    def __call__(self, obs: Obs, memory: jax.Array, reload: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        features = self.encoder(obs)
+        if self.cell is None:
+            return memory, features
+        memory, recalled = remember(self.cell, features, memory, reload)
+        # The sum lets what is in plain sight bypass the memory, which then only has to learn what is not.
+        return memory, features + recalled
+
+
+class Head(nnx.Module):
+    def __init__(self, width: int, outputs: int, gain: float, rngs: nnx.Rngs) -> None:
+        self.hidden = dense(width, width, rngs)
+        self.output = dense(width, outputs, rngs, gain)
+
+    def __call__(self, features: jax.Array) -> jax.Array:
+        return self.output(jax.nn.relu(self.hidden(features)))
+
+
+class Network(nnx.Module):
+    def __init__(self, group: GroupSpec, config: NetworkConfig, rngs: nnx.Rngs) -> None:
+        self.layout = group.actions
+        self.tower = Tower(group.actor_inputs, config, rngs)
+        self.critic_tower = None if config.critic == "shared" else Tower(group.inputs, config, rngs)
+        self.actor = Head(config.hidden, self.layout.mask_width + self.layout.continuous_size, 0.01, rngs)
+        # From zero, the head for a reward that the world never gives stays at exactly zero.
+        self.critic = Head(config.hidden, 2, 0.0, rngs)
+        self.log_std = nnx.Param(jnp.full(self.layout.continuous_size, math.log(config.initial_std), jnp.float32))
+
+    def __call__(
+        self, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None
+    ) -> tuple[Distribution, jax.Array, Memory]:
+        """The action distribution, the two values in normalised units, and the memory afterwards."""
+        actor_memory, features = self.tower(obs, memory.actor, reload)
+        distribution = self.decide(features, mask)
+        critic_memory = memory.critic
+        if self.critic_tower is not None:
+            critic_memory, features = self.critic_tower(obs, memory.critic, reload)
+        return distribution, self.critic(features), Memory(actor_memory, critic_memory)
+
+    def decide(self, features: jax.Array, mask: jax.Array) -> Distribution:
+        return Distribution.of(self.actor(features), self.log_std[...], mask, self.layout)

@@ -1,0 +1,40 @@
+"""Scaling observations and values by their running moments."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.slots.events import Obs
+from jaxrl.slots.moments import Moments
+
+OBS_LIMIT = 5.0  # standard deviations; it keeps a rare or a new value from swamping the rest
+OBS_EPSILON = 1e-8
+
+
+def normalize_obs(obs: Obs, moments: dict[str, Moments]) -> Obs:
+    """Parts that have no moments pass unchanged."""
+
+    def scale(part: jax.Array, seen: Moments) -> jax.Array:
+        return jnp.clip((part - seen.mean) * jax.lax.rsqrt(seen.variance + OBS_EPSILON), -OBS_LIMIT, OBS_LIMIT)
+
+    return {name: scale(part, moments[name]) if name in moments else part for name, part in obs.items()}
+
+
+def value_scale(moments: Moments) -> jax.Array:
+    """The returns' spread. It has a floor, or returns that are nearly all equal would be magnified without end."""
+    return jnp.maximum(jnp.sqrt(moments.variance), jnp.maximum(0.1 * jnp.abs(moments.mean), 1e-6))
+
+
+def to_reward_units(values: jax.Array, moments: Moments) -> jax.Array:
+    return values * value_scale(moments) + moments.mean
+
+
+def preserve_values(layer: dict[str, Any], old: Moments, new: Moments) -> dict[str, Any]:
+    """The critic's last layer, changed so that it predicts under `new` what it did under `old`.
+
+    This is PopArt (van Hasselt et al., 2016, "Learning values across many orders of magnitude").
+    """
+    ratio = value_scale(old) / value_scale(new)
+    shift = (old.mean - new.mean) / value_scale(new)
+    return {"kernel": layer["kernel"] * ratio, "bias": layer["bias"] * ratio + shift}

@@ -1,0 +1,43 @@
+"""The numeric settings of an update. They are traced, so changing one compiles nothing."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from flax import struct
+
+from jaxrl.config.schema import PPOConfig
+
+
+class Hyper(struct.PyTreeNode):
+    learning_rate: Any
+    gamma: Any
+    gae_lambda: Any
+    clip: Any
+    entropy_coef: Any
+    value_coef: Any
+    max_grad_norm: Any
+    target_kl: Any
+
+    @classmethod
+    def at(cls, progress: float, config: PPOConfig) -> Self:
+        """The settings once `progress`, from 0 to 1, of the run is over.
+
+        Progress comes from Python's integers, so a step count past 2**31 needs no 64-bit mode.
+        """
+        values = {
+            "learning_rate": config.learning_rate * _remaining(config.learning_rate_schedule, progress),
+            "gamma": config.gamma,
+            "gae_lambda": config.gae_lambda,
+            "clip": config.clip * _remaining(config.clip_schedule, progress),
+            "entropy_coef": config.entropy_coef * _remaining(config.entropy_coef_schedule, progress),
+            "value_coef": config.value_coef,
+            "max_grad_norm": config.max_grad_norm or math.inf,
+            "target_kl": config.target_kl or math.inf,
+        }
+        return cls(**{name: np.float32(value) for name, value in values.items()})
+
+
+def _remaining(schedule: str, progress: float) -> float:
+    progress = min(progress, 1.0)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]

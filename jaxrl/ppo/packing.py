@@ -1,0 +1,63 @@
+"""Packing: the decisions of all slots as one stream, cut into dense rows. Only indices move."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.slots.packed import positions
+
+
+class Rows(struct.PyTreeNode):
+    """Arrays are `[row, step]`. There are rows for a full rollout, of which the first `filled` are in use."""
+
+    index: jax.Array  # into the flattened [1 + time, world, slot]
+    valid: jax.Array
+    reload: jax.Array  # start from the memory that was stored when acting
+    filled: jax.Array
+
+
+def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int) -> Rows:
+    """Rows of `length` from the `ready` decisions, slot by slot and in order of time within a slot.
+
+    Memory flows from one step of a row to the next only if they are successive decisions of one life in
+    this rollout. The arguments are `[1 + time, world, slot]`, where row 0 was carried over.
+    """
+    times, slots = len(ready), ready[0].size
+
+    def slot_major(flags: jax.Array) -> jax.Array:
+        return flags.reshape(times, slots).T.ravel()
+
+    # A count that rises by 1 at each decision, and by 1 more at anything that memory must not flow across.
+    barrier = jnp.roll(ended, 1, axis=0).at[:2].set(True)
+    counter = jnp.cumsum(slot_major(decided.astype(jnp.int32) + barrier))
+    stream = positions(slot_major(ready), -(-ready.size // length) * length).reshape(-1, length)
+    valid = stream < ready.size
+    stream = jnp.where(valid, stream, 0)
+    follows = jnp.diff(counter[stream], axis=1) == 1
+    return Rows(
+        index=(stream % times) * slots + stream // times,
+        valid=valid,
+        reload=~valid | ~jnp.pad(follows, ((0, 0), (1, 0))),
+        filled=valid[:, 0].sum(),
+    )
+
+
+def shuffle(rows: Rows, key: jax.Array) -> jax.Array:
+    """The numbers of the filled rows in random order, then the rest."""
+    count = len(rows.index)
+    return jnp.argsort(jnp.where(jnp.arange(count) < rows.filled, jax.random.uniform(key, (count,)), 2))
+
+
+def minibatch_count(rows: Rows, size: int) -> jax.Array:
+    return (rows.filled + size - 1) // size
+
+
+def minibatch(rows: Rows, order: jax.Array, number: jax.Array, size: int) -> Rows:
+    """Minibatch `number` of at most `size` rows, as `[step, row]`.
+
+    The rows are dealt out like cards, so no minibatch has more than one row more than another.
+    """
+    places = number + minibatch_count(rows, size) * jnp.arange(size)
+    used = places < rows.filled
+    chosen = order[jnp.where(used, places, 0)]
+    return Rows(rows.index[chosen].T, rows.valid[chosen].T & used, rows.reload[chosen].T, used.sum())

@@ -1,0 +1,65 @@
+"""The device collector: a whole rollout of JAX worlds as one `scan`."""
+
+from typing import Any
+
+import jax
+from flax import struct
+
+from jaxrl.envs.jax_worlds import JaxWorlds, WorldsState
+from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.network import Memory
+from jaxrl.rollout.acting import act, bootstrap, forget
+from jaxrl.rollout.trajectory import Decision, GroupTrajectory, Trajectory
+from jaxrl.slots.faults import Faults, locate, policy_flags
+
+
+class PlayState(struct.PyTreeNode):
+    """The worlds, and what their agents remember, between two rollouts."""
+
+    worlds: WorldsState
+    memories: dict[str, Memory]  # [world, slot]
+
+
+def start(worlds: JaxWorlds, models: dict[str, Model], key: jax.Array, count: int) -> tuple[PlayState, Faults]:
+    state, flags = worlds.reset(key, count)
+    memories = {name: model.blank_memory((count, model.group.capacity)) for name, model in models.items()}
+    return PlayState(state, memories), locate({rule: f[None] for rule, f in flags.items()}, state.ticks[None])
+
+
+def collect(
+    worlds: JaxWorlds,
+    models: dict[str, Model],
+    weights: dict[str, Weights],
+    state: PlayState,
+    key: jax.Array,
+    length: int,
+    deterministic: bool = False,
+) -> tuple[PlayState, Trajectory, Faults]:
+    """Play `length` ticks of every world."""
+
+    def tick(state: PlayState, keys: jax.Array) -> tuple[PlayState, Any]:
+        views, decisions, memories = state.worlds.views, {}, {}
+        for (name, model), key in zip(models.items(), keys[1:], strict=True):
+            view, memory = views[name], state.memories[name]
+            key = None if deterministic else key
+            choice, memories[name] = act(model, weights[name], view.obs, view.mask, view.presence.acting, memory, key)
+            decisions[name] = Decision(view.obs, view.mask, memory, choice)
+        actions = {name: decision.choice.action for name, decision in decisions.items()}
+        after, result, of_outcome, of_views = worlds.step(keys[0], state.worlds, actions)
+        rows = {}
+        for name, model in models.items():
+            view, outcome = views[name], result.outcomes[name]
+            final_value = bootstrap(model, weights[name], result.final_obs[name], outcome.truncated, memories[name])
+            rows[name] = (view.presence, decisions[name], view.presence.acting, view.unblocked, outcome, final_value)
+            memories[name] = forget(memories[name], outcome.ended)
+            of_outcome |= policy_flags(name, decisions[name].choice.log_prob, decisions[name].choice.value)
+        checks = (of_outcome, state.worlds.ticks + 1), (of_views, after.ticks)
+        return PlayState(after, memories), (rows, result.world, checks)
+
+    state, (rows, world, checks) = jax.lax.scan(tick, state, jax.random.split(key, (length, 1 + len(models))))
+    groups = {}
+    for name, model in models.items():
+        view = state.worlds.views[name]
+        next_value = bootstrap(model, weights[name], view.obs, view.presence.acting, state.memories[name])
+        groups[name] = GroupTrajectory(*rows[name], next_presence=view.presence, next_value=next_value)
+    return state, Trajectory(groups, world), locate(*checks[0]) | locate(*checks[1])

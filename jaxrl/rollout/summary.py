@@ -1,0 +1,96 @@
+"""What happened in a rollout: summed on the device, then named on the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.rollout.tally import Tally
+from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.slots.spec import SOLE_GROUP
+
+Metrics = dict[str, Any]
+COUNTERS = ("decisions", "births", "deaths", "truncations", "reward_total", "empty_masks")
+
+
+class Summary(struct.PyTreeNode):
+    groups: dict[str, dict[str, jax.Array]]
+    world: dict[str, jax.Array]
+    stats: dict[str, jax.Array]
+
+
+def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
+    """`sums` is the tick-by-tick output of `tally.count`."""
+    world = trajectory.world
+    groups = {}
+    for name, group in trajectory.groups.items():
+        presence, outcome, tally = group.presence, group.outcome, sums.groups[name]
+        groups[name] = {
+            "decisions": group.trained.sum(),
+            "births": presence.born.sum(),
+            "deaths": (outcome.ended & ~outcome.truncated).sum(),
+            "truncations": outcome.truncated.sum(),
+            "empty_masks": group.unblocked.sum(),
+            "own_reward": (presence.birth_reward + outcome.reward).sum(),
+            "team_reward": (world.team_reward * tally.teams).sum(),
+            "alive": presence.alive.sum(),
+            "slots": jnp.float32(presence.alive.size),
+            "life_return": jnp.where(outcome.ended, tally.life_return, 0).sum(),
+            "life_length": jnp.where(outcome.ended, tally.life_length, 0).sum(),
+            "episode_return": jnp.where(world.done, sums.episode_return(name), 0).sum(),
+        }
+    totals = {
+        "env_steps": jnp.int32(world.done.size),
+        "episodes": world.done.sum(),
+        "team_reward": world.team_reward.sum(),
+        "episode_return": jnp.where(world.done, sums.episode_return(), 0).sum(),
+    }
+    return Summary(groups, totals, {name: values.sum() for name, values in world.stats.items()})
+
+
+def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
+    """Counts to be added up over a run, this rollout's means, and the means of the environment's stats.
+
+    `summary` holds Python numbers. A mean of nothing is None.
+    """
+    episodes = summary.world["episodes"]
+    counts = {"env_steps": summary.world["env_steps"], "episodes": episodes}
+    means = {}
+    views = {"": add_up(summary.groups.values()) | summary.world}
+    views |= {f"{name}/": summary.groups[name] for name in named_groups(summary.groups)}
+    for prefix, sums in views.items():
+        sums = sums | {"reward_total": sums["own_reward"] + sums["team_reward"]}
+        lives = sums["deaths"] + sums["truncations"]
+        counts |= {prefix + key: sums[key] for key in COUNTERS}
+        means |= {
+            f"{prefix}episode_return": ratio(sums["episode_return"], episodes),
+            f"{prefix}life_return": ratio(sums["life_return"], lives),
+            f"{prefix}life_length": ratio(sums["life_length"], lives),
+            f"{prefix}occupancy": ratio(sums["alive"], sums["slots"]),
+        }
+    return counts, means, {name: ratio(total, episodes) for name, total in summary.stats.items()}
+
+
+def with_stats(metrics: Metrics, stats: Metrics) -> Metrics:
+    """A stat keeps its own name, unless that is taken."""
+    return metrics | {f"stats/{name}" if name in metrics else name: value for name, value in stats.items()}
+
+
+def named_groups(groups: Iterable[str]) -> list[str]:
+    """The groups that get metrics of their own, beside the totals."""
+    return [] if list(groups) == [SOLE_GROUP] else list(groups)
+
+
+def add_up(trees: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *parts: sum(parts), *trees)
+
+
+def to_python(tree: Any) -> Any:
+    """Scalars fetched in one transfer, as Python numbers, whose sums cannot overflow."""
+    return jax.tree.map(lambda value: value.tolist(), jax.device_get(tree))
+
+
+def ratio(total: Any, count: Any) -> Any:
+    return total / count if count else None

@@ -1,0 +1,77 @@
+"""Undiscounted returns of lives and episodes, which may span any number of rollouts."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.slots.events import Outcome, Presence, WorldOutcome, where_slots
+from jaxrl.slots.lifecycle import of_own_team, team_sum
+from jaxrl.slots.spec import WorldSpec
+
+
+class GroupTally(struct.PyTreeNode):
+    life_return: jax.Array  # [world, slot] own reward, and the team's while alive
+    life_length: jax.Array  # [world, slot] in decisions
+    own_return: jax.Array  # [world] over the episode's lives
+    teams: jax.Array  # [world, team] in which the group has had a member this episode
+
+
+class Tally(struct.PyTreeNode):
+    """Sums so far. As the output of `count`, arrays lead with `[time]` and hold the sums after each tick."""
+
+    groups: dict[str, GroupTally]
+    team_return: jax.Array  # [world, team]
+
+    @classmethod
+    def zeros(cls, spec: WorldSpec, worlds: int) -> Self:
+        groups = {
+            name: GroupTally(
+                life_return=jnp.zeros((worlds, group.capacity), jnp.float32),
+                life_length=jnp.zeros((worlds, group.capacity), jnp.float32),
+                own_return=jnp.zeros(worlds, jnp.float32),
+                teams=jnp.zeros((worlds, spec.num_teams), bool),
+            )
+            for name, group in spec.groups.items()
+        }
+        return cls(groups, jnp.zeros((worlds, spec.num_teams), jnp.float32))
+
+    def episode_return(self, group: str | None = None) -> jax.Array:
+        """Summed over the episode's lives, or one group's, with each team's reward counted once."""
+        if group is None:
+            return sum(own.own_return for own in self.groups.values()) + self.team_return.sum(-1)
+        return self.groups[group].own_return + (self.team_return * self.groups[group].teams).sum(-1)
+
+
+def count(tally: Tally, trajectory: Trajectory) -> tuple[Tally, Tally]:
+    """The tally to carry on with, and the sums after each tick, to be read where a life or an episode ends."""
+
+    def tick(tally: Tally, now: Any) -> tuple[Tally, Tally]:
+        events, world = now
+        sums = Tally(
+            {name: _add(tally.groups[name], *events[name], world) for name in events},
+            tally.team_return + world.team_reward,
+        )
+        living = {name: _drop_ended(group, events[name][1].ended) for name, group in sums.groups.items()}
+        return where_slots(~world.done, sums.replace(groups=living), 0), sums
+
+    events = {name: (group.presence, group.outcome) for name, group in trajectory.groups.items()}
+    return jax.lax.scan(tick, tally, (events, trajectory.world))
+
+
+def _add(tally: GroupTally, presence: Presence, outcome: Outcome, world: WorldOutcome) -> GroupTally:
+    own = presence.birth_reward + outcome.reward
+    shared = of_own_team(world.team_reward, presence.team)
+    return GroupTally(
+        life_return=tally.life_return + jnp.where(presence.alive, own + shared, 0),
+        life_length=tally.life_length + presence.acting,
+        own_return=tally.own_return + own.sum(-1),
+        teams=tally.teams | (team_sum(presence.alive, presence.team, tally.teams.shape[-1]) > 0),
+    )
+
+
+def _drop_ended(tally: GroupTally, ended: jax.Array) -> GroupTally:
+    life_return, life_length = where_slots(~ended, (tally.life_return, tally.life_length), 0)
+    return tally.replace(life_return=life_return, life_length=life_length)

@@ -1,0 +1,59 @@
+"""The record of a rollout: the one thing that every collector makes and the learner takes."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.policy.model import Model
+from jaxrl.policy.network import Memory
+from jaxrl.slots.actions import Action
+from jaxrl.slots.events import Obs, Outcome, Presence, WorldOutcome
+from jaxrl.slots.spaces import shape_of, stored_dtype
+
+
+class Choice(struct.PyTreeNode):
+    """What the policy made of an observation."""
+
+    action: Action
+    log_prob: jax.Array
+    value: jax.Array  # [..., 2] own and team, in reward units
+
+    @classmethod
+    def zeros(cls, model: Model, batch: tuple[int, ...]) -> Self:
+        return cls(model.group.actions.zeros(batch), jnp.zeros(batch, jnp.float32), jnp.zeros((*batch, 2), jnp.float32))
+
+
+class Decision(struct.PyTreeNode):
+    """All that it takes to replay a decision. It is finite, and meaningless, where no one was acting."""
+
+    obs: Obs
+    mask: jax.Array
+    memory: Memory  # entering the decision
+    choice: Choice
+
+    @classmethod
+    def zeros(cls, model: Model, batch: tuple[int, ...]) -> Self:
+        inputs = model.group.inputs
+        obs = {name: jnp.zeros(batch + shape_of(space), stored_dtype(space)) for name, space in inputs.items()}
+        mask = jnp.zeros((*batch, model.group.actions.mask_width), bool)
+        return cls(obs, mask, model.blank_memory(batch), Choice.zeros(model, batch))
+
+
+class GroupTrajectory(struct.PyTreeNode):
+    """Arrays lead with `[time, world, slot]`. Row t holds the decisions of tick t and their outcome."""
+
+    presence: Presence
+    decision: Decision
+    trained: jax.Array  # the decision is to be learnt from; a frozen opponent's is not
+    unblocked: jax.Array
+    outcome: Outcome
+    final_value: jax.Array  # of the final observation, where the outcome is a truncation
+    next_presence: Presence  # [world, slot] at the start of the next rollout
+    next_value: jax.Array  # [world, slot, 2] for those acting then
+
+
+class Trajectory(struct.PyTreeNode):
+    groups: dict[str, GroupTrajectory]
+    world: WorldOutcome  # [time, world]

@@ -1,0 +1,172 @@
+"""Checkpoints: folders that appear whole or not at all, and are verified before they are trusted.
+
+checkpoints/000120/          named after its update
+    meta.json                the format version, and all that is not an array
+    ITEM/                    an Orbax checkpoint of named arrays, for each item
+    checksums.json           the CRC-32 of every other file
+"""
+
+import json
+import os
+import shutil
+import sys
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import orbax.checkpoint as ocp
+
+from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.storage.named import Arrays
+
+FORMAT_VERSION = 1
+_CHECKSUMS = "checksums.json"
+_UNFINISHED = ".unfinished"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    meta: dict[str, Any]
+
+    def read(self, item: str) -> Arrays:
+        stored = _checkpointer().restore((self.path / item).resolve())
+        return {unquote(name): array for name, array in stored.items()}
+
+
+def saved_in(run_dir: Path) -> list[Path]:
+    """Oldest first."""
+    found = (path for path in (run_dir / "checkpoints").glob("*") if path.name.isdecimal())
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def open_latest(run_dir: Path) -> Checkpoint:
+    """The newest whole checkpoint. Any newer, damaged one is named on standard error and left in place."""
+    saved = saved_in(run_dir)
+    if not saved:
+        problem = "holds no checkpoint" if run_dir.is_dir() else "is not a run folder"
+        raise ConfigError(f"{run_dir} {problem}.")
+    for path in reversed(saved):
+        meta = _read_json(path / "meta.json")
+        _check_version(path, meta)  # first: a later format may be laid out in another way, which is not damage
+        if (damage := _find_damage(path)) is None:
+            return Checkpoint(path, meta)
+        print(f"The checkpoint {path} is damaged ({damage}). Trying the one before.", file=sys.stderr)
+    raise ConfigError(f"Every checkpoint in {run_dir} is damaged.")
+
+
+def set_aside_newer(checkpoint: Checkpoint) -> None:
+    """Move the damaged checkpoints that `open_latest` passed over out of a resumed run's way."""
+    for path in saved_in(checkpoint.path.parents[1]):
+        if int(path.name) > int(checkpoint.path.name):
+            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(path.with_suffix(".damaged"))
+
+
+class CheckpointWriter:
+    """Writes in the background, one checkpoint at a time. A failure is raised by the next call."""
+
+    def __init__(self, run_dir: Path, keep: int) -> None:
+        self._run_dir, self._keep = run_dir.resolve(), keep
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, update: int, meta: Mapping[str, Any], items: Mapping[str, Arrays]) -> None:
+        self.wait()
+        text = json.dumps({"format_version": FORMAT_VERSION, **meta}, indent=1)
+        self._pending = self._thread.submit(self._write, f"{update:06d}", text, items)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _write(self, name: str, meta: str, items: Mapping[str, Arrays]) -> None:
+        folder = self._run_dir / "checkpoints"
+        draft = folder / (name + _UNFINISHED)
+        try:
+            _remove_unfinished(folder)
+            draft.mkdir(parents=True)
+            (draft / "meta.json").write_text(meta, encoding="utf-8")
+            for item, arrays in items.items():
+                _checkpointer().save(draft / item, {_file_name(key): array for key, array in arrays.items()})
+            (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft)), encoding="utf-8")
+            _flush_to_disk(draft)
+            draft.rename(folder / name)
+            for old in saved_in(self._run_dir)[: -self._keep]:
+                old.rename(old.with_suffix(_UNFINISHED))  # half deleted, it must not look like a checkpoint
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            reason = getattr(error, "strerror", None) or str(error).split(" [")[0][:200]
+            raise JaxrlError(
+                f"Could not write a checkpoint in {folder}: {reason}. The earlier ones are whole; "
+                "make room and go on with --resume."
+            ) from None
+        finally:
+            _remove_unfinished(folder)
+
+
+def _checkpointer() -> Any:
+    # Orbax's default store, OCDBT, writes an unreadable checkpoint under a path with brackets in it.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+
+
+def _file_name(key: str) -> str:
+    """Each array becomes a folder, and its name may hold any group's name."""
+    return quote(key, safe="")
+
+
+def _remove_unfinished(folder: Path) -> None:
+    for path in folder.glob("*" + _UNFINISHED):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    return {path.relative_to(folder).as_posix(): zlib.crc32(path.read_bytes()) for path in _files(folder)}
+
+
+def _flush_to_disk(folder: Path) -> None:
+    """Or a power cut could leave the new name on files that were never written."""
+    for path in _files(folder):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return data if isinstance(data, dict) else {}
+
+
+def _find_damage(path: Path) -> str | None:
+    expected = _read_json(path / _CHECKSUMS)
+    if not expected:
+        return f"{_CHECKSUMS} is missing or unreadable"
+    try:
+        actual = _checksums(path)
+    except OSError as error:
+        return str(error)
+    changed = (name for name, checksum in expected.items() if actual.get(name) != checksum)
+    return next((f"{unquote(name)} is missing or has changed" for name in changed), None)
+
+
+def _check_version(path: Path, meta: dict[str, Any]) -> None:
+    version = meta.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ConfigError(
+            f"{path} has format version {version}, and this jaxrl reads up to {FORMAT_VERSION}. Upgrade jaxrl."
+        )

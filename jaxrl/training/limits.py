@@ -1,0 +1,57 @@
+"""Refusing a run that cannot work, before anything compiles."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from jaxrl.errors import ConfigError
+from jaxrl.policy.model import Model
+from jaxrl.ppo.update import row_length
+from jaxrl.rollout.trajectory import Decision
+from jaxrl.training.trainer import Trainer
+
+_BOOKKEEPING_BYTES = 100  # flags, rewards, targets and indices, for each slot on each tick
+_WEIGHT_COPIES = 8  # gradients, Adam's moments, the best policy, and the copies being saved
+_ACTIVATIONS = 40  # floats for each hidden unit of each decision in a minibatch, with their gradients
+
+
+def check_memory(trainer: Trainer, device: Any) -> None:
+    needed, available = estimate_bytes(trainer), _memory_of(device)
+    if needed > available:
+        raise ConfigError(
+            f"This run needs about {needed / 1e9:,.1f} GB, and the {device.platform.upper()} has "
+            f"{available / 1e9:,.1f} GB. Lower env.num_envs, ppo.rollout_length, network.hidden, "
+            "ppo.minibatch_size or the world's capacity."
+        )
+
+
+def estimate_bytes(trainer: Trainer) -> int:
+    total = 0
+    for name, model in trainer.models.items():
+        ppo = trainer.ppo[name]
+        slots = trainer.config.env.num_envs * model.group.capacity
+        decision = _decision_bytes(model)
+        minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), row_length(model, ppo))
+        total += slots * (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES)
+        total += minibatch * (decision + 4 * _ACTIVATIONS * model.config.hidden)
+        total += _WEIGHT_COPIES * _bytes(model.weight_types())
+    return total
+
+
+def _decision_bytes(model: Model) -> int:
+    return _bytes(jax.eval_shape(lambda: Decision.zeros(model, ())))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _memory_of(device: Any) -> int:
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    container = Path("/sys/fs/cgroup/memory.max")
+    text = container.read_text().strip() if container.is_file() else ""
+    return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else 2**63)

@@ -1,0 +1,73 @@
+"""An update's report as one line of named metrics."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.learn import LearnReport
+from jaxrl.rollout.summary import Metrics, add_up, name_summary, named_groups, ratio, with_stats
+from jaxrl.slots.moments import Moments
+from jaxrl.training.trainer import Report
+
+
+@dataclass
+class Progress:
+    """How far a run has come. These are Python numbers, so no count overflows."""
+
+    update: int = 0
+    wall_seconds: float = 0.0
+    totals: dict[str, Any] = field(default_factory=dict)
+    learning_rates: dict[str, float] = field(default_factory=dict)  # of the latest update, by group
+    skipped_in_a_row: int = 0
+
+    @property
+    def decisions(self) -> int:
+        return self.totals.get("decisions", 0)
+
+
+def record(progress: Progress, report: Report, hypers: dict[str, Hyper], seconds: float, compilations: int) -> Metrics:
+    """Add an update that took `seconds` to `progress`, and return its metrics. `report` holds Python numbers."""
+    counts, means, stats = name_summary(report.summary)
+    progress.learning_rates = {name: float(hyper.learning_rate) for name, hyper in hypers.items()}
+    scopes = {"": list(report.learning)} | {f"{name}/": [name] for name in named_groups(report.learning)}
+    for prefix, names in scopes.items():
+        reports = [report.learning[name] for name in names]
+        counts[f"{prefix}skipped_steps"] = sum(int(own.steps.skipped) for own in reports)
+        figures = _learning_figures(reports) | {"learning_rate": max(progress.learning_rates[name] for name in names)}
+        means |= {prefix + key: value for key, value in figures.items()}
+    progress.update += 1
+    progress.wall_seconds += seconds
+    progress.totals = {key: progress.totals.get(key, 0) + value for key, value in counts.items()}
+    skipped = counts["skipped_steps"]
+    progress.skipped_in_a_row = progress.skipped_in_a_row + skipped if skipped else 0
+    run = {
+        "wall_seconds": progress.wall_seconds,
+        "devices": 1,
+        "compilations": compilations,
+        "decisions_per_second": counts["decisions"] / seconds,
+    }
+    return with_stats({"update": progress.update} | progress.totals | run | means, stats)
+
+
+def _learning_figures(reports: list[LearnReport]) -> Metrics:
+    steps = add_up(own.steps for own in reports)
+    value_mean, _ = _pool([own.value for own in reports])
+    _, of_targets = _pool([own.target for own in reports])
+    _, of_errors = _pool([own.advantage for own in reports])
+    losses = ("entropy", "approx_kl", "clip_fraction", "policy_loss", "value_loss")
+    return {
+        "value_mean": value_mean,
+        "explained_variance": 1 - of_errors / of_targets if of_targets else None,
+        **{name: ratio(getattr(steps.loss, name), steps.loss.count) for name in losses},
+        "grad_norm": ratio(steps.grad_norm, steps.taken),
+        "gradient_steps": int(steps.taken),
+    }
+
+
+def _pool(samples: list[Moments]) -> tuple[Any, Any]:
+    """The mean and variance of several samples together."""
+    count = sum(sample.count for sample in samples)
+    mean = ratio(sum(sample.count * sample.mean for sample in samples), count)
+    if mean is None:
+        return None, None
+    return mean, sum(s.count * (s.variance + (s.mean - mean) * (s.mean - mean)) for s in samples) / count

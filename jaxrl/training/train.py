@@ -1,0 +1,112 @@
+"""`jaxrl.train`: from a config to a finished run."""
+
+import errno
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.config.load import Source
+from jaxrl.config.runtime import describe_device, find_device, use_compilation_cache
+from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.registry import config_and_env, make_env
+from jaxrl.errors import JaxrlError
+from jaxrl.storage import run_folder
+from jaxrl.storage.checkpoints import open_latest, saved_in, set_aside_newer
+from jaxrl.storage.metrics_log import read_metrics
+from jaxrl.training.display import figure, say
+from jaxrl.training.limits import check_memory
+from jaxrl.training.loop import Loop
+from jaxrl.training.session import Session, begin, restore
+from jaxrl.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        dir: Its folder, which `load_policy` and `evaluate` take.
+    """
+
+    dir: Path
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of its `metrics.jsonl`, one for each update."""
+        return read_metrics(self.dir)
+
+
+def train(
+    config: Source = None,
+    *,
+    env: Any = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    **overrides: Any,
+) -> Run:
+    """Train until `total_steps` decisions have been taken.
+
+    Args:
+        config: A YAML file, the name of a shipped config, or a dict. Without one, the defaults apply; or,
+            when resuming, the run's own config.
+        env: An `env.id`, an `env` section, an environment, or a function that makes one.
+        run_dir: The run's folder. By default it is a new one under `runs/`.
+        resume: Go on from the newest whole checkpoint in `run_dir`, or start if there is none.
+        **overrides: Config keys, such as `total_steps=1e6`, `ppo={"epochs": 4}` or `**{"ppo.epochs": 4}`.
+
+    Raises:
+        ConfigError: The config or the run folder is not usable.
+        ContractError: The environment breaks the slot contract.
+        KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
+    """
+    if run_dir is None:
+        run_dir = run_folder.default_run_dir(config_and_env(config, env, overrides)[0], resume)
+    folder = Path(run_dir).expanduser()
+    if resume and config is None and (folder / run_folder.CONFIG_FILE).is_file():
+        config = folder / run_folder.CONFIG_FILE
+    settings, env = config_and_env(config, env, overrides)
+    device = find_device(settings.platform)
+    say(f"Training {settings.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
+    use_compilation_cache()
+    with jax.default_device(device):
+        trainer = Trainer(JaxWorlds(make_env(settings, env), settings), settings)
+        check_memory(trainer, device)
+        with run_folder.hold(folder):
+            _train_in(folder, trainer, resume)
+    return Run(folder.resolve())
+
+
+def _train_in(folder: Path, trainer: Trainer, resume: bool) -> None:
+    if not resume:
+        run_folder.refuse_to_overwrite(folder)
+    session = _resume(folder, trainer) if saved_in(folder) else begin(trainer)
+    try:
+        run_folder.write_config(folder, trainer.config)
+        Loop(trainer, session, folder).run()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise JaxrlError(f"Could not write in {folder}: {error.strerror}. Make room and go on with --resume.") from None
+    best = session.best
+    note = f" The best smoothed {best.metric} was {figure(best.score)}, at update {best.update}." if best.update else ""
+    say(f"Finished {session.progress.decisions:,} decisions, saved in {folder}.{note}")
+
+
+def _resume(folder: Path, trainer: Trainer) -> Session:
+    checkpoint = open_latest(folder)
+    session = restore(trainer, checkpoint, say)
+    set_aside_newer(checkpoint)
+    progress = session.progress
+    say(
+        f"Resuming after update {progress.update}, at {progress.decisions:,} of {trainer.config.total_steps:,} decisions."
+    )
+    if progress.decisions < trainer.config.total_steps:
+        for name, hyper in trainer.hypers(progress.decisions).items():
+            old, new = progress.learning_rates[name], float(hyper.learning_rate)
+            if old != new:
+                whose = f" of '{name}'" if len(trainer.models) > 1 else ""
+                say(f"The learning rate{whose} was {old:.3g} and is now {new:.3g}.")
+    return session
