@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from io import StringIO
 from types import ModuleType
 
@@ -60,9 +61,16 @@ def is_from_users_code(error: BaseException) -> bool:
 
 
 def import_extra(module: str, requirements: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or say how to install it.
+
+    Its banner is dropped, because standard output may be promised to JSON. JaxMARL also sets the streams back
+    to `sys.__stdout__` and `sys.__stderr__` on the way, which would cut a notebook off from its output.
+    """
+    streams = {name: getattr(sys, name) for name in ("stdout", "__stdout__", "stderr")}
+    vars(sys).update(stdout=StringIO(), __stdout__=StringIO())
     try:
-        with redirect_stdout(StringIO()):  # some print a banner, and standard output may be promised to JSON
-            return importlib.import_module(module)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ConfigError(f"{error.name} is not installed. Install it: pip install {requirements}") from None
+    finally:
+        vars(sys).update(streams)

@@ -125,7 +125,7 @@ class CheckpointConfig(Section):
 class Config(Section):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """Seeds the weights, the worlds and the actions."""
-    total_steps: Count = 1_500_000
+    total_steps: Count = 1_000_000
     """The run ends with the update that reaches this many decisions."""
     platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], Word] = "auto"
     """What to run on. `auto` takes a GPU or TPU when there is one."""

@@ -21,7 +21,7 @@ HEALTH = 3
 SIGHT, RANGE = 4, 2  # in king's moves
 BRIEFING_TICKS = 2
 TRACKED = 2  # how many of the nearest enemies, and of the nearest comrades, a fighter sees
-ENEMY_SPEED, ENEMY_AIM = 0.6, 0.3  # the chances, each tick, that an enemy moves and that its blow lands
+ENEMY_SPEED, ENEMY_AIM = 0.7, 0.4  # the chances, each tick, that an enemy moves and that its blow lands
 HIT, MISS, DEATH, KILL = 0.1, -0.05, -0.02, 0.1  # KILL goes to the whole team
 
 
@@ -47,7 +47,7 @@ class Arena(SlotEnv):
     action_space = spaces.MultiDiscrete([len(MOVES), 1 + WEAPONS])
 
     def __init__(
-        self, fighters: int = 4, enemies: int = 5, size: int = 13, respawn_delay: int = 6, time_limit: int = 100
+        self, fighters: int = 4, enemies: int = 8, size: int = 13, respawn_delay: int = 6, time_limit: int = 100
     ) -> None:
         self.capacity = self.fighters = fighters
         self.enemies, self.size, self.respawn_delay, self.time_limit = (enemies, size, respawn_delay, time_limit)

@@ -96,7 +96,7 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
         case spaces.MultiDiscrete():
             return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-    return {"type": "MultiBinary", "shape": list(shape_of(space))}
+    return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
 
 def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
@@ -113,7 +113,7 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             return spaces.Discrete(data["n"], start=data["start"])
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], start=data["start"])
-    return spaces.MultiBinary(data["shape"])
+    return spaces.MultiBinary(data["n"])
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:

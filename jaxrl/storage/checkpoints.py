@@ -7,6 +7,7 @@ checkpoints/000120/          named after its update
 """
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -26,6 +27,14 @@ from jaxrl.storage.named import Arrays
 FORMAT_VERSION = 1
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished"
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs a traceback for each failure that it also raises, and on every save that it has no OCDBT to merge."""
+    return "orbax" not in record.pathname or not (record.exc_info or "OCDBT" in str(record.msg))
+
+
+logging.getLogger("absl").addFilter(_is_news)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jaxrl.policy.model import Weights
 from jaxrl.rollout.summary import Metrics
 
 _MEMORY = 0.9  # of the moving average, which so spans about ten updates
-_WARM_UP = 5  # scores before any counts: a lucky first one must not stay the best for ever
+_WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
 
 
 @dataclass

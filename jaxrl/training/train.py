@@ -100,10 +100,9 @@ def _resume(folder: Path, trainer: Trainer) -> Session:
     session = restore(trainer, checkpoint, say)
     set_aside_newer(checkpoint)
     progress = session.progress
-    say(
-        f"Resuming after update {progress.update}, at {progress.decisions:,} of {trainer.config.total_steps:,} decisions."
-    )
-    if progress.decisions < trainer.config.total_steps:
+    total = trainer.config.total_steps
+    say(f"Resuming after update {progress.update}, at {progress.decisions:,} of {total:,} decisions.")
+    if progress.decisions < total:
         for name, hyper in trainer.hypers(progress.decisions).items():
             old, new = progress.learning_rates[name], float(hyper.learning_rate)
             if old != new:

@@ -1,0 +1,36 @@
+import os
+import shutil
+
+import jax
+import pytest
+
+import jaxrl
+from tests.support.runs import TINY
+
+# The known answers hold for float32; an accelerator would otherwise multiply in TF32 or bfloat16.
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several test processes share one GPU
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilation_cache(tmp_path_factory):
+    """One cache for all workers and their subprocesses, and not the user's."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """Ten updates of `walk`, with three checkpoints. Read it only; `run_copy` may be changed."""
+    return jaxrl.train(TINY, run_dir=tmp_path_factory.mktemp("finished") / "my rün [1]")
+
+
+@pytest.fixture
+def run_copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run.dir, tmp_path / "a cöpy [2]")

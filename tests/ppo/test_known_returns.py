@@ -1,0 +1,148 @@
+"""Lives whose targets can be worked out by hand. Unless stated, values are 0, γ = 0.9 and λ = 1."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from tests.support.scripted import ProbeRig
+
+TICKS, SLOTS = 80, 3
+# Every script starts from an empty world, so its tick 0 is the world's tick 1.
+START = 1
+
+
+def blank():
+    flags = np.zeros((1, TICKS, SLOTS), bool)
+    return jaxrl.TimeStep(
+        obs=np.zeros((1, TICKS, SLOTS, 2), np.float32),
+        final_obs=np.zeros((1, TICKS, SLOTS, 2), np.float32),
+        reward=np.zeros((1, TICKS, SLOTS), np.float32),
+        alive=flags.copy(),
+        acting=~flags,
+        born=flags.copy(),
+        done=np.zeros((1, TICKS), bool),
+        truncated=np.zeros((1, TICKS), bool),
+        team_reward=np.zeros((1, TICKS, 1), np.float32),
+    )
+
+
+@pytest.fixture(scope="module")
+def rigs():
+    """By rollout length. After a reset, everyone is worth 100."""
+    later = blank()
+    later.alive[:, 1:], later.obs[:] = True, 100
+    return {length: ProbeRig(later, 1, length) for length in (5, 40)}
+
+
+class Case:
+    def __init__(self, rigs):
+        self._rigs, self._script = rigs, blank()
+        self.script = jax.tree.map(lambda a: a[0, START:], self._script)
+
+    def play(self, length=40, rollouts=1, gamma=0.9):
+        self.outputs, _ = self._rigs[length].play(rollouts, gamma, 1.0, first_episode=self._script)
+        return self
+
+    def targets(self, slot):
+        returns = [output["returns"]["agent"] for output in self.outputs]
+        return np.concatenate([r.target[:, 0, slot][r.ready[:, 0, slot]].sum(-1) for r in returns]).tolist()
+
+    def joined(self, read):
+        rows = [read(output["trajectory"].groups["agent"], output["sums"].groups["agent"]) for output in self.outputs]
+        return np.concatenate(rows)[START:, 0]
+
+    def memories(self, slot):
+        acting = self.joined(lambda group, _: group.presence.acting)[:, slot]
+        return self.joined(lambda group, _: group.decision.memory.actor)[acting, slot, 0].tolist()
+
+    def life_returns(self, slot):
+        ended = self.joined(lambda group, _: group.outcome.ended)[:, slot]
+        return self.joined(lambda _, sums: sums.life_return)[ended, slot].tolist()
+
+
+@pytest.fixture
+def case(rigs):
+    return Case(rigs)
+
+
+def test_a_life_that_follows_at_once_is_kept_apart(case):
+    case.script.alive[:5, 0], case.script.born[3, 0] = True, True
+    case.script.reward[1:6, 0] = [1, 1, 1, 10, 10]
+    case.play()
+    assert case.life_returns(0) == [3, 20]
+    assert case.memories(0) == [0, 1, 2, 0, 1]
+    assert case.targets(0) == pytest.approx([2.71, 1.9, 1, 19, 10])
+
+
+def test_the_reward_for_dying_goes_to_the_last_decision(case):
+    case.script.alive[:3, 0], case.script.reward[3, 0] = True, -1
+    assert case.play().targets(0) == pytest.approx([-0.81, -0.9, -1])
+
+
+def test_a_life_that_never_acts_trains_nothing_and_leaves_nothing_behind(case):
+    case.script.alive[[0, 1, 4], 0], case.script.acting[:2, 0] = True, False
+    case.script.reward[:3, 0], case.script.reward[5, 0] = 7, 1
+    case.play()
+    assert case.targets(0) == [1]
+    assert case.life_returns(0) == [21, 1]
+
+
+def test_an_agent_that_waits_keeps_its_memory_and_collects_reward(case):
+    case.script.alive[:7, 0], case.script.acting[2:5, 0] = True, False
+    case.script.reward[[3, 4, 7], 0] = 1
+    case.play()
+    assert case.memories(0) == [0, 1, 2, 3]
+    assert case.targets(0) == pytest.approx([0.9 * 2.81, 2.81, 0.9, 1])
+
+
+@pytest.mark.parametrize(("length", "rollouts"), [(40, 1), (5, 2)], ids=["whole", "cut after tick 3"])
+def test_the_loser_of_a_turn_based_game_hears_of_it(case, length, rollouts):
+    case.script.alive[:6, :2], case.script.acting[1::2, 0], case.script.acting[::2, 1] = True, False, False
+    case.script.reward[5, :2], case.script.done[5] = [1, -1], True
+    case.play(length, rollouts, gamma=0.0)  # so that each target is just that decision's reward
+    assert case.targets(0)[:3] == [0, 0, 1]
+    assert case.targets(1)[:2] == [0, -1]
+
+
+@pytest.mark.parametrize("period", [1, 5])
+def test_the_last_decision_earns_what_the_team_earns_after_death(case, period):
+    script = case.script
+    script.acting[:] = (np.arange(TICKS - START) % period == 0)[:, None]
+    script.alive[: 3 * period, 0] = script.alive[: 7 * period + 1, 1] = True
+    script.team_reward[6 * period], script.done[7 * period] = 1, True
+    script.alive[6 * period : 7 * period, 0] = True  # the slot's next occupant arrives after the reward
+    targets = case.play().targets(0)
+    assert targets[:4] == pytest.approx([0.729 * 0.81, 0.729 * 0.9, 0.729, 0])
+
+
+def test_a_team_that_is_all_dead_is_bootstrapped_from_its_last_estimate(case):
+    case.script.alive[:2, :2] = True
+    case.script.obs[1, :2, 1] = [2, 4]
+    assert case.play(length=5).targets(0)[-1] == pytest.approx(0.9 * 3)
+
+
+@pytest.mark.parametrize(
+    ("alive", "truncated", "target"), [(True, True, 5.5), (True, False, 1), (False, False, 1), (False, True, 1)]
+)
+def test_only_a_truncation_is_bootstrapped_and_never_from_the_reset(case, alive, truncated, target):
+    script = case.script
+    script.alive[:2, 0], script.reward[1, 0], script.obs[1, 0, 0] = [True, alive], 1, 5
+    script.done[1], script.truncated[1] = True, truncated
+    assert case.play().targets(0)[0] == pytest.approx(target)
+
+
+def test_one_dies_and_two_reach_the_time_limit(case):
+    script = case.script
+    script.alive[:4], script.alive[2:, 0], script.obs[3, :, 0] = True, False, 10
+    script.done[3] = script.truncated[3] = True
+    case.play()
+    assert case.joined(lambda group, _: group.outcome.ended)[:3].sum() == 3
+    assert case.joined(lambda group, _: group.outcome.truncated)[:3].sum(0).tolist() == [0, 1, 1]
+    assert [case.targets(0)[1], case.targets(1)[2], case.targets(2)[2]] == pytest.approx([0, 9, 9])
+
+
+def test_a_decision_stays_open_through_whole_rollouts(case):
+    case.script.alive[:18, 0], case.script.acting[1:, 0] = True, False
+    case.script.reward[1:19, 0] = 1
+    assert case.play(length=5, rollouts=5).targets(0) == [18]

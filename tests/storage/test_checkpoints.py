@@ -1,0 +1,70 @@
+import json
+import os
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.storage.checkpoints import FORMAT_VERSION, CheckpointWriter, open_latest, saved_in
+from jaxrl.storage.metrics_log import MetricsLog, read_metrics
+
+
+def write(folder, updates, keep=2):
+    writer = CheckpointWriter(folder, keep)
+    for update in updates:
+        writer.save(update, {"update": update}, {"item": {"[ü] a.b/..": np.full(300, update), "count": np.array(1)}})
+    writer.close()
+
+
+def test_only_the_newest_are_kept_and_any_name_survives(tmp_path):
+    write(tmp_path, [1, 2, 1_000_000])
+    assert [path.name for path in saved_in(tmp_path)] == ["000002", "1000000"]
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 2
+    assert open_latest(tmp_path).read("item")["[ü] a.b/.."].tolist() == [1_000_000] * 300
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-2] + b"77", None])
+def test_damage_to_any_file_falls_back_to_the_checkpoint_before(tmp_path, capsys, damage):
+    write(tmp_path, [1, 2])
+    for path in [path for path in saved_in(tmp_path)[-1].rglob("*") if path.is_file()]:
+        whole = path.read_bytes()
+        path.write_bytes(damage(whole)) if damage else path.unlink()
+        assert open_latest(tmp_path).meta["update"] == 1
+        assert "000002 is damaged" in capsys.readouterr().err
+        path.write_bytes(whole)
+    assert open_latest(tmp_path).meta["update"] == 2
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    write(tmp_path, [1])
+    (saved_in(tmp_path)[0] / "meta.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(jaxrl.ConfigError, match="Upgrade jaxrl"):
+        open_latest(tmp_path)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tmp_path, monkeypatch):
+    write(tmp_path, [1], keep=1)
+
+    def no_space(descriptor):
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(jaxrl.JaxrlError, match="No space left"):
+        write(tmp_path, [2], keep=1)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["000001"]
+    assert open_latest(tmp_path).meta["update"] == 1
+
+
+def test_metrics_past_the_checkpoint_and_torn_lines_are_dropped(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for start, updates in [(0, [1, 2, 3]), (2, [3, 4])]:
+        log = MetricsLog(tmp_path, start, start * 10)
+        for update in updates:
+            log.write({"update": update, "decisions": update * 10, "Zoë [1]/return": start, "lost": float("nan")})
+        log.close()
+        with (tmp_path / "metrics.jsonl").open("a") as file:
+            file.write('{"update": 2, "deci')
+    assert [(line["update"], line["lost"]) for line in read_metrics(tmp_path)] == [(n, None) for n in range(1, 5)]
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("Zoë [1]/return")
+    assert [(event.step, event.value) for event in events] == [(10, 0), (20, 0), (30, 2), (40, 2)]
