@@ -1,3 +1,3 @@
-total_steps: 600k
+total_steps: 400k
 env:
   id: gymnax:CartPole-v1

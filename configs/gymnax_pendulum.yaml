@@ -1,3 +1,3 @@
-total_steps: 1M
+total_steps: 600k
 env:
   id: gymnax:Pendulum-v1

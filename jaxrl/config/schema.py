@@ -51,8 +51,8 @@ class EnvConfig(Section):
 class NetworkConfig(Section):
     hidden: Count = 128
     """The width of every layer, and of the memory."""
-    layers: Count = 1
-    """How many dense layers come before the memory."""
+    layers: Whole = 1
+    """How many dense layers come before the memory. With 0 it reads the encoded observation directly."""
     memory: Annotated[Literal["lstm", "gru", "none"], Word] = "lstm"
     """What an agent remembers with, from its birth to its end."""
     critic: Annotated[Literal["shared", "separate", "world_state"], Word] = "shared"

@@ -22,7 +22,7 @@ SIGHT, RANGE = 4, 2  # in king's moves
 BRIEFING_TICKS = 2
 TRACKED = 2  # how many of the nearest enemies, and of the nearest comrades, a fighter sees
 ENEMY_SPEED, ENEMY_AIM = 0.7, 0.4  # the chances, each tick, that an enemy moves and that its blow lands
-HIT, MISS, DEATH, KILL = 0.1, -0.05, -0.02, 0.1  # KILL goes to the whole team
+HIT, MISS, KILL = 0.1, -0.05, 0.05  # KILL goes to the whole team; death costs only time
 
 
 class ArenaState(NamedTuple):
@@ -83,7 +83,7 @@ class Arena(SlotEnv):
             clock=jnp.where(respawns, 0, clock),
             tick=state.tick + 1,
         )
-        return state, self._timestep(state, reward + DEATH * died, state.kills - kills_before)
+        return state, self._timestep(state, reward, state.kills - kills_before)
 
     def _shoot(self, state: ArenaState, weapon: jax.Array, luck: jax.Array) -> tuple[ArenaState, jax.Array]:
         """The right weapon wounds the nearest enemy, and a wrong one mends it."""

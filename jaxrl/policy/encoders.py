@@ -46,6 +46,7 @@ class Encoder(nnx.Module):
         self.parts = nnx.List([_for_space(space) for space in inputs.values()])
         widths = [sum(part.size for part in self.parts)] + [config.hidden] * config.layers
         self.layers = nnx.List([dense(width, config.hidden, rngs) for width in widths[:-1]])
+        self.size = widths[-1]
 
     def __call__(self, obs: Obs) -> jax.Array:
         """Any leading axes are merged, so that the work is a few large matrix products."""

@@ -14,9 +14,9 @@ from jaxrl.policy.layers import dense
 class Lstm(nnx.Module):
     """The state is the output followed by the cell. The gates are in the order input, forget, new, output."""
 
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, width: int, rngs: nnx.Rngs) -> None:
         self.size = 2 * width
-        self.project = dense(width, 4 * width, rngs, gain=1.0)
+        self.project = dense(inputs, 4 * width, rngs, gain=1.0)
         self.recur = _recurrent_kernel(width, 4 * width, rngs)
 
     def advance(self, state: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -30,9 +30,9 @@ class Lstm(nnx.Module):
 class Gru(nnx.Module):
     """The gates are in the order reset, keep, new."""
 
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, width: int, rngs: nnx.Rngs) -> None:
         self.size = width
-        self.project = dense(width, 3 * width, rngs, gain=1.0)
+        self.project = dense(inputs, 3 * width, rngs, gain=1.0)
         self.recur = _recurrent_kernel(width, 3 * width, rngs)
 
     def advance(self, state: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -31,8 +31,9 @@ class Tower(nnx.Module):
 
     def __init__(self, inputs: Mapping[str, spaces.Space], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.encoder = Encoder(inputs, config, rngs)
-        self.cell = CELLS[config.memory](config.hidden, rngs) if config.memory in CELLS else None
+        self.cell = CELLS[config.memory](self.encoder.size, config.hidden, rngs) if config.memory in CELLS else None
         self.memory_size = self.cell.size if self.cell else 0
+        self.size = config.hidden if self.cell else self.encoder.size
 
     def __call__(self, obs: Obs, memory: jax.Array, reload: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         features = self.encoder(obs)
@@ -40,12 +41,12 @@ class Tower(nnx.Module):
             return memory, features
         memory, recalled = remember(self.cell, features, memory, reload)
         # The sum lets what is in plain sight bypass the memory, which then only has to learn what is not.
-        return memory, features + recalled
+        return memory, features + recalled if self.encoder.layers else recalled
 
 
 class Head(nnx.Module):
-    def __init__(self, width: int, outputs: int, gain: float, rngs: nnx.Rngs) -> None:
-        self.hidden = dense(width, width, rngs)
+    def __init__(self, inputs: int, width: int, outputs: int, gain: float, rngs: nnx.Rngs) -> None:
+        self.hidden = dense(inputs, width, rngs)
         self.output = dense(width, outputs, rngs, gain)
 
     def __call__(self, features: jax.Array) -> jax.Array:
@@ -57,9 +58,10 @@ class Network(nnx.Module):
         self.layout = group.actions
         self.tower = Tower(group.actor_inputs, config, rngs)
         self.critic_tower = None if config.critic == "shared" else Tower(group.inputs, config, rngs)
-        self.actor = Head(config.hidden, self.layout.mask_width + self.layout.continuous_size, 0.01, rngs)
+        outputs = self.layout.mask_width + self.layout.continuous_size
+        self.actor = Head(self.tower.size, config.hidden, outputs, 0.01, rngs)
         # From zero, the head for a reward that the world never gives stays at exactly zero.
-        self.critic = Head(config.hidden, 2, 0.0, rngs)
+        self.critic = Head((self.critic_tower or self.tower).size, config.hidden, 2, 0.0, rngs)
         self.log_std = nnx.Param(jnp.full(self.layout.continuous_size, math.log(config.initial_std), jnp.float32))
 
     def __call__(

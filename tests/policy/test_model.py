@@ -29,9 +29,9 @@ def noisy(tree, seed):
     return jax.tree.map(like, tree)
 
 
-@pytest.mark.parametrize("memory", ["lstm", "gru", "none"])
-def test_rows_equal_single_steps(memory):
-    model = Model(GROUP, NetworkConfig(hidden=4, layers=2, memory=memory, critic="world_state"))
+@pytest.mark.parametrize(("memory", "layers"), [("lstm", 2), ("gru", 0), ("none", 0)])
+def test_rows_equal_single_steps(memory, layers):
+    model = Model(GROUP, NetworkConfig(hidden=4, layers=layers, memory=memory, critic="world_state"))
     weights = jax.jit(model.init)(jax.random.key(0))
     weights = weights.replace(params=weights.params | {"critic": noisy(weights.params["critic"], 0)})
     rows, apply = noisy(Decision.zeros(model, (5, 2)), 1), jax.jit(model.apply)
