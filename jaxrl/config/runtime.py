@@ -15,7 +15,7 @@ def find_device(platform: str) -> Any:
     try:
         found = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # JAX_PLATFORMS names something that is not there
-        asked = jax.config.jax_platforms
+        asked = jax.config.values["jax_platforms"]
         reason = str(error).split("\n")[0][:200] or "no such device was found"
         raise ConfigError(f"JAX could not start (JAX_PLATFORMS={asked}): {reason}") from None
     if platform == "auto":
@@ -39,7 +39,8 @@ def describe_device(device: Any) -> str:
 
 def use_compilation_cache() -> None:
     """Keep compiled programs between runs, unless the user has set up JAX's cache or turned it off."""
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "compiled"

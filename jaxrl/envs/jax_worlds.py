@@ -134,7 +134,7 @@ def _check_same_layout(first: Any, stepped: Any) -> None:
                 f"state{name} has shape {before.get(name, '(absent)')} after reset, but "
                 f"{after.get(name, '(absent)')} after step. A state keeps its shape: use `alive` for who is there."
             )
-    if jax.tree.structure(first) != jax.tree.structure(stepped):
+    if len({jax.tree.structure(first), jax.tree.structure(stepped)}) > 1:
         raise ContractError("reset and step return states in different kinds of container.")
 
 

@@ -43,7 +43,7 @@ class Gru(nnx.Module):
         return state, state
 
 
-CELLS = {"lstm": Lstm, "gru": Gru}
+CELLS: dict[str, type[Lstm | Gru]] = {"lstm": Lstm, "gru": Gru}
 
 
 def remember(

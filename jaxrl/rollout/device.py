@@ -10,6 +10,7 @@ from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import Memory
 from jaxrl.rollout.acting import act, bootstrap, forget
 from jaxrl.rollout.trajectory import Decision, GroupTrajectory, Trajectory
+from jaxrl.slots.events import Outcome, View
 from jaxrl.slots.faults import Faults, locate, policy_flags
 
 
@@ -38,19 +39,17 @@ def collect(
     """Play `length` ticks of every world."""
 
     def tick(state: PlayState, keys: jax.Array) -> tuple[PlayState, Any]:
-        views, decisions, memories = state.worlds.views, {}, {}
+        views, decisions, memories, rows = state.worlds.views, {}, {}, {}
         for (name, model), key in zip(models.items(), keys[1:], strict=True):
-            view, memory = views[name], state.memories[name]
-            key = None if deterministic else key
-            choice, memories[name] = act(model, weights[name], view.obs, view.mask, view.presence.acting, memory, key)
-            decisions[name] = Decision(view.obs, view.mask, memory, choice)
+            decisions[name], memories[name] = _decide(
+                model, weights[name], views[name], state.memories[name], None if deterministic else key
+            )
         actions = {name: decision.choice.action for name, decision in decisions.items()}
         after, result, of_outcome, of_views = worlds.step(keys[0], state.worlds, actions)
-        rows = {}
         for name, model in models.items():
-            view, outcome = views[name], result.outcomes[name]
+            outcome = result.outcomes[name]
             final_value = bootstrap(model, weights[name], result.final_obs[name], outcome.truncated, memories[name])
-            rows[name] = (view.presence, decisions[name], view.presence.acting, view.unblocked, outcome, final_value)
+            rows[name] = _row(views[name], decisions[name], outcome, final_value)
             memories[name] = forget(memories[name], outcome.ended)
             of_outcome |= policy_flags(name, decisions[name].choice.log_prob, decisions[name].choice.value)
         checks = (of_outcome, state.worlds.ticks + 1), (of_views, after.ticks)
@@ -61,5 +60,21 @@ def collect(
     for name, model in models.items():
         view = state.worlds.views[name]
         next_value = bootstrap(model, weights[name], view.obs, view.presence.acting, state.memories[name])
-        groups[name] = GroupTrajectory(*rows[name], next_presence=view.presence, next_value=next_value)
+        groups[name] = GroupTrajectory(**rows[name], next_presence=view.presence, next_value=next_value)
     return state, Trajectory(groups, world), locate(*checks[0]) | locate(*checks[1])
+
+
+def _decide(model: Model, weights: Weights, view: View, memory: Memory, key: Any) -> tuple[Decision, Memory]:
+    choice, next_memory = act(model, weights, view.obs, view.mask, view.presence.acting, memory, key)
+    return Decision(view.obs, view.mask, memory, choice), next_memory
+
+
+def _row(view: View, decision: Decision, outcome: Outcome, final_value: jax.Array) -> dict[str, Any]:
+    return {
+        "presence": view.presence,
+        "decision": decision,
+        "trained": view.presence.acting,
+        "unblocked": view.unblocked,
+        "outcome": outcome,
+        "final_value": final_value,
+    }

@@ -57,7 +57,7 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
     """
     episodes = summary.world["episodes"]
     counts = {"env_steps": summary.world["env_steps"], "episodes": episodes}
-    means = {}
+    means: Metrics = {}
     views = {"": add_up(summary.groups.values()) | summary.world}
     views |= {f"{name}/": summary.groups[name] for name in named_groups(summary.groups)}
     for prefix, sums in views.items():

@@ -51,7 +51,7 @@ def count(tally: Tally, trajectory: Trajectory) -> tuple[Tally, Tally]:
     def tick(tally: Tally, now: Any) -> tuple[Tally, Tally]:
         events, world = now
         sums = Tally(
-            {name: _add(tally.groups[name], *events[name], world) for name in events},
+            {name: _add(tally.groups[name], presence, outcome, world) for name, (presence, outcome) in events.items()},
             tally.team_return + world.team_reward,
         )
         living = {name: _drop_ended(group, events[name][1].ended) for name, group in sums.groups.items()}

@@ -96,6 +96,7 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
         case spaces.MultiDiscrete():
             return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    assert isinstance(space, spaces.MultiBinary)
     return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
 
