@@ -1,3 +1,3 @@
-total_steps: 600k
+total_steps: 1M
 env:
   id: gymnax:Pendulum-v1

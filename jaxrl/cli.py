@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ import typer
 
 import jaxrl
 from jaxrl.config.load import load_config, parse_overrides, to_yaml
-from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code
+from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code, users_traceback
 
 app = typer.Typer(
     help="Recurrent PPO for worlds where agents die, respawn, wait their turn or run out of time.",
@@ -94,7 +93,7 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if not is_from_users_code(error):
             raise
-        print(_users_traceback(error), end="", file=sys.stderr)
+        print(users_traceback(error), end="", file=sys.stderr)
         sys.exit(1)
 
 
@@ -113,22 +112,3 @@ def _overrides(words: list[str]) -> dict[str, Any]:
         how = "Give the config's name alone" if key == "config" else f"Use the option --{key.replace('_', '-')}"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides
-
-
-def _users_traceback(error: BaseException) -> str:
-    """The traceback without the frames of the trainer and of what it is built on."""
-    libraries = [sys.modules.get(name) for name in ("jaxrl", "jax", "jaxlib", "flax", "typer", "click")]
-    hidden = [Path(module.__file__).parent for module in libraries if module and module.__file__]
-    report = traceback.TracebackException.from_exception(error)
-    frames = report.stack
-    last_of_ours = max(i for i, frame in enumerate(frames) if Path(frame.filename).is_relative_to(hidden[0]))
-    theirs = [
-        frame
-        for frame in frames[last_of_ours + 1 :]
-        if not frame.filename.startswith("<frozen") and not any(map(Path(frame.filename).is_relative_to, hidden))
-    ]
-    report.stack = traceback.StackSummary.from_list(theirs or frames[last_of_ours:][:1])
-    report.__notes__ = [note for note in report.__notes__ or [] if "JAX has removed" not in note]
-    if "JAX has removed" in str(error.__cause__):
-        report.__cause__ = None
-    return "".join(report.format())

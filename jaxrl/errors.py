@@ -3,9 +3,11 @@
 import difflib
 import importlib
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import StringIO
+from pathlib import Path
 from types import ModuleType
 
 
@@ -40,7 +42,14 @@ def suggest(word: object, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}."
 
 
-_FROM_USERS_CODE = "_jaxrl_from_users_code"
+def warn(message: str, already: set[str]) -> None:
+    """Print `message` on standard error, unless it is in `already`."""
+    if message not in already:
+        already.add(message)
+        print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+_USERS_OWN = "_jaxrl_users_own"  # on an exception: its traceback from a worker, or else the empty string
 
 
 @contextmanager
@@ -52,12 +61,39 @@ def users_code() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        setattr(error, _FROM_USERS_CODE, True)
+        vars(error).setdefault(_USERS_OWN, "")
         raise
 
 
 def is_from_users_code(error: BaseException) -> bool:
-    return hasattr(error, _FROM_USERS_CODE)
+    return _USERS_OWN in vars(error)
+
+
+def with_remote_traceback(error: Exception, text: str) -> Exception:
+    vars(error)[_USERS_OWN] = text
+    error.add_note(f"It was raised in a worker process:\n{text}")
+    return error
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from where the trainer called the user's code, without the frames of JAX and Flax."""
+    if remote := vars(error).get(_USERS_OWN):
+        return remote
+    libraries = [sys.modules.get(name) for name in ("jaxrl", "jax", "jaxlib", "flax")]
+    hidden = [Path(module.__file__).parent for module in libraries if module and module.__file__]
+    report = traceback.TracebackException.from_exception(error)
+    frames = report.stack
+    last_of_ours = max(i for i, frame in enumerate(frames) if Path(frame.filename).is_relative_to(hidden[0]))
+    theirs = [
+        frame
+        for frame in frames[last_of_ours + 1 :]
+        if not frame.filename.startswith("<frozen") and not any(map(Path(frame.filename).is_relative_to, hidden))
+    ]
+    report.stack = traceback.StackSummary.from_list(theirs or frames[last_of_ours:][:1])
+    report.__notes__ = [note for note in report.__notes__ or [] if "JAX has removed" not in note]
+    if "JAX has removed" in str(error.__cause__):
+        report.__cause__ = None
+    return "".join(report.format())
 
 
 def import_extra(module: str, requirements: str) -> ModuleType:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import yaml_text
+from jaxrl.config.references import pin
 from jaxrl.config.schema import Config, Section
 from jaxrl.config.validate import validate
+from jaxrl.config.values import flatten
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
 
@@ -30,8 +32,8 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         folders.insert(0, path.parent)
     if not isinstance(data, Mapping | None):
         raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
-    base = _with_absolute_file(_nest(data or {}), folders)
-    changes = _with_absolute_file(_nest(overrides or {}), folders[::-1])
+    base = _pin_files(_nest(data or {}), folders)
+    changes = _pin_files(_nest(overrides or {}), folders[::-1])
     for key in flatten(changes):
         origins.pop(tuple(key.split(".")), None)
     return validate(_merge(base, changes), origins)
@@ -47,15 +49,6 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         key = key.strip()
         overrides[key] = text if key == "env.id" else yaml_text.parse(text, f"The value of {key}")[0]
     return overrides
-
-
-def flatten(data: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in data.items():
-        name = f"{prefix}{key}"
-        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-    return flat
 
 
 def to_data(config: Config) -> dict[str, Any]:
@@ -112,12 +105,8 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def _with_absolute_file(data: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
-    """Pin `FILE.py:factory` to the first of `folders` that has it, so that the run opens from anywhere."""
-    env = data.get("env")
-    file, _, factory = str(env.get("id") if isinstance(env, Mapping) else "").rpartition(":")
-    for folder in folders:
-        path = folder / Path(file).expanduser()
-        if file.endswith(".py") and path.is_file():
-            return _merge(data, {"env": {"id": f"{path.resolve()}:{factory}"}})
-    return data
+def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
+    """Make the files that `env.id` and `network.encoders` name absolute."""
+    if isinstance(value, Mapping) and path != ("env", "kwargs"):
+        return {key: _pin_files(item, folders, (*path, key)) for key, item in value.items()}
+    return pin(value, folders) if path == ("env", "id") or "encoders" in path else value

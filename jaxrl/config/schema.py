@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from jaxrl.config.values import Count, Fraction, NonNegative, Positive, Whole, Word
+from jaxrl.config.values import Count, Fraction, NonNegative, Positive, Whole, Word, flatten
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
 
@@ -23,18 +23,32 @@ def _mapping(value: Any) -> Any:
     return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value or {}
 
 
+def _dotted(value: Any) -> Any:
+    """The override `network.encoders.obs.map=cnn` arrives nested, and `obs.map` is one name."""
+    return flatten(value) if isinstance(value, dict) else value or {}
+
+
 Named = BeforeValidator(_mapping)
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if isinstance(v, list) else [v])])]
 
 
 class EnvConfig(Section):
     id: str = "arena"
-    """The world: `arena`, `walk`, `FILE.py:factory`, `package.module:factory`, `jaxmarl:NAME` or
-    `gymnax:ID`."""
+    """The world: `arena`, `walk`, `FILE.py:factory`, `package.module:factory`, `gymnasium:ID`,
+    `pettingzoo:ID`, `jaxmarl:NAME` or `gymnax:ID`."""
     kwargs: Annotated[dict[str, Any], Named] = {}
     """Keyword arguments for the world's factory."""
     num_envs: Count = 64
     """How many worlds run side by side."""
+    capacity: Count | None = None
+    """For a Python environment: the most agents that a world may hold at once. Unset, it is inferred and
+    grows when more appear, at the price of a rare recompilation."""
+    workers: Whole = 0
+    """For a Python environment: how many processes step the worlds. With 0 the trainer's own does."""
+    worker_timeout: Positive = 60
+    """A worker that takes longer than this many seconds over a tick is restarted."""
+    max_restarts: Whole = 10
+    """The run saves and stops when workers need more restarts than this within an hour."""
     max_episode_ticks: Count | None = None
     """Truncates an episode after this many ticks, for a world that may never end."""
     shared_reward: bool = False
@@ -53,6 +67,9 @@ class NetworkConfig(Section):
     """The width of every layer, and of the memory."""
     layers: Whole = 1
     """How many dense layers come before the memory. With 0 it reads the encoded observation directly."""
+    encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
+    """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
+    wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
     memory: Annotated[Literal["lstm", "gru", "none"], Word] = "lstm"
     """What an agent remembers with, from its birth to its end."""
     critic: Annotated[Literal["shared", "separate", "world_state"], Word] = "shared"
@@ -107,10 +124,13 @@ class GroupConfig(Section):
     agents: Patterns = []
     """For a world with named agents: the id patterns of this group's, such as `archer_*`. Agents that
     match no group are grouped by their spaces."""
+    random: bool = False
+    """The group picks random allowed actions and learns nothing: a baseline, or an opponent."""
     network: Annotated[dict[str, Any], Named] = {}
     """`network` keys that differ for this group."""
     ppo: Annotated[dict[str, Any], Named] = {}
-    """`ppo` keys that differ for this group, except `rollout_length`."""
+    """`ppo` keys that differ for this group, except `rollout_length`. Groups in one team share `gamma` and
+    `gae_lambda`."""
 
 
 class CheckpointConfig(Section):
@@ -136,6 +156,12 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written
+
+    def plays_randomly(self, group: str) -> bool:
+        return group in self.groups and self.groups[group].random
+
+    def with_env(self, **changes: Any) -> Self:
+        return self.model_copy(update={"env": self.env.model_copy(update=changes)})
 
     def for_group(self, name: str) -> Self:
         """This config with the group's own `network` and `ppo` keys in force."""

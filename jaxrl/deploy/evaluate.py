@@ -1,6 +1,8 @@
 """Measuring a trained policy in fresh worlds."""
 
 import os
+from collections.abc import Callable
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -8,16 +10,16 @@ from typing import Any
 import jax
 
 from jaxrl.config.runtime import find_device, use_compilation_cache
-from jaxrl.config.schema import Config
 from jaxrl.deploy.scoring import Scorer
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.envs.registry import config_and_env, make_env
+from jaxrl.envs.registry import Worlds, config_and_env, open_worlds
 from jaxrl.errors import ConfigError
-from jaxrl.policy.model import build_models
-from jaxrl.rollout.play import Players, play
+from jaxrl.policy.model import RandomModel, build_models, learning
+from jaxrl.rollout.host import Players
+from jaxrl.rollout.play import play
 from jaxrl.rollout.summary import Metrics
+from jaxrl.slots.spec import WorldSpec
 from jaxrl.storage.checkpoints import open_latest
-from jaxrl.storage.policies import BEST, LATEST, check_fits, read_weights
+from jaxrl.storage.policies import BEST, LATEST, check_fits, read_weights, stored_spaces
 from jaxrl.storage.run_folder import CONFIG_FILE
 
 DEFAULT_EPISODES = 100
@@ -54,24 +56,38 @@ def evaluate(
     checkpoint = open_latest(Path(run_dir))
     # A run trained on a GPU must still open on a laptop.
     config, env = config_and_env(Path(run_dir) / CONFIG_FILE, env, {"platform": "auto"} | overrides)
-    cap = config.env.max_episode_ticks or TICK_CAP
-    config = config.model_copy(update={"env": config.env.model_copy(update={"max_episode_ticks": cap})})
+    config = config.with_env(
+        max_episode_ticks=config.env.max_episode_ticks or TICK_CAP, num_envs=min(config.env.num_envs, int(wanted))
+    )
     use_compilation_cache()
-    with jax.default_device(find_device(config.platform)):
-        worlds = JaxWorlds(make_env(config, env), config)
+    with (
+        jax.default_device(find_device(config.platform)),
+        open_worlds(config, env, stored_spaces(checkpoint)) as worlds,
+    ):
         models = build_models(worlds.spec, config)
-        check_fits(checkpoint, models)
-        weights = read_weights(checkpoint, models, BEST if best else LATEST)
-        players = {name: (model, weights[name]) for name, model in models.items()}
-        return score(worlds, players, config, int(wanted), lives is not None, deterministic)
+        trained = learning(models)
+        check_fits(checkpoint, trained, unused=models.keys() - trained.keys())
+        weights = jax.device_put(read_weights(checkpoint, trained, BEST if best else LATEST))
+
+        @cache
+        def players_for(spec: WorldSpec) -> Players:
+            """A group that training never met plays at random."""
+            unmet = {name: RandomModel(group) for name, group in spec.groups.items() if name not in trained}
+            return build_models(spec, config) | unmet, weights
+
+        return score(worlds, players_for, config.seed, int(wanted), lives is not None, deterministic)
 
 
 def score(
-    worlds: JaxWorlds, players: Players, config: Config, wanted: int, by_lives: bool, deterministic: bool
+    worlds: Worlds,
+    players_for: Callable[[WorldSpec], Players],
+    seed: int,
+    wanted: int,
+    by_lives: bool,
+    deterministic: bool,
 ) -> Metrics:
-    num_worlds = min(config.env.num_envs, wanted)
-    scorer = Scorer(worlds.spec, num_worlds, wanted, by_lives, config.seed)
-    for trajectory, sums in play(worlds, players, config.seed, num_worlds, _ROLLOUT_LENGTH, deterministic):
+    scorer = Scorer(worlds.count, wanted, by_lives, seed)
+    for trajectory, sums in play(worlds, players_for, seed, _ROLLOUT_LENGTH, deterministic):
         scorer.add(trajectory, sums)
         if scorer.finished or (by_lives and scorer.idle_ticks > TICK_CAP):  # no one may ever be born again
             break

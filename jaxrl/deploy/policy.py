@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl.errors import ConfigError, ContractError, suggest
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.events import Obs
-from jaxrl.slots.single import read_agent
+from jaxrl.slots.single import check_parts, mask_in, read_parts
 from jaxrl.storage.checkpoints import open_latest
 from jaxrl.storage.policies import BEST, LATEST, read_weights, rebuild
 
@@ -40,7 +40,7 @@ class Policy:
 
         Args:
             obs: Each deciding agent's observation, by id, as the environment gives it.
-            masks: Action masks by id, for those that have one. True = allowed.
+            masks: Action masks by id; True = allowed. An observation's own `action_mask` entry is the default.
             deterministic: Take the most likely action instead of drawing one.
         """
         if not isinstance(obs, Mapping) or not isinstance(masks, Mapping | None):
@@ -48,9 +48,7 @@ class Policy:
         if not obs:
             return {}
         rows = [self._read(agent, obs[agent], (masks or {}).get(agent)) for agent in obs]
-        # Padded to a power of two, so that a changing population compiles only a few times.
-        rows += rows[:1] * ((1 << (len(rows) - 1).bit_length()) - len(rows))
-        batch = jax.tree.map(lambda *parts: np.stack(parts), *rows)
+        batch = jax.tree.map(_stack, *rows, *rows[:1] * (_power_of_two(len(rows)) - len(rows)))
         self._key, outputs = self._step(self._weights, self._key, *batch, deterministic=deterministic)
         actions, memory = jax.device_get(outputs)
         self._memories.update({agent: memory[row].copy() for row, agent in enumerate(obs)})
@@ -60,11 +58,18 @@ class Policy:
         """The agent's life is over. If its id comes back, it starts with a fresh memory."""
         self._memories.pop(agent, None)
 
-    def _read(self, agent: Hashable, obs: Any, mask: Any) -> tuple[Obs, np.ndarray, np.ndarray]:
+    def _read(self, agent: Hashable, obs: Any, mask: Any) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        group = self._model.group
         try:
-            parts, mask = read_agent(self._model.group, obs, mask)
+            parts = read_parts(group, obs)
+            check_parts(group, parts)
+            mask = group.actions.read_mask(mask_in(obs) if mask is None else mask, (), np)
+            if (blocked := group.actions.blocked_branches(mask, np)).any():
+                raise ContractError(f"action_mask forbids every action of branch {blocked.argmax()}.")
         except ContractError as error:
             raise ContractError(f"Agent {agent!r}: {error}") from None
+        for name in group.sequences:
+            parts[name] = _pad(parts[name], _power_of_two(max(len(parts[name]), group.max_entities)))
         return parts, mask, self._memories.get(agent, self._blank)
 
     def _decide(
@@ -76,7 +81,30 @@ class Policy:
         return key, (self._model.group.actions.for_env(action), memory)
 
 
-def load_policy(path: str | os.PathLike[str], *, group: str | None = None, best: bool = False, seed: int = 0) -> Policy:
+def _power_of_two(size: int) -> int:
+    """Sizes are padded to these, so that a changing population compiles only a few times."""
+    return 1 << (size - 1).bit_length()
+
+
+def _pad(rows: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+
+def _stack(*parts: np.ndarray) -> np.ndarray:
+    """Only lists of entities can differ in length."""
+    if len({part.shape for part in parts}) > 1:
+        return np.stack([_pad(part, max(map(len, parts))) for part in parts])
+    return np.stack(parts)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    group: str | None = None,
+    best: bool = False,
+    seed: int = 0,
+    trust_code: bool = False,
+) -> Policy:
     """Open a run's policy. The environment need not be installed.
 
     Args:
@@ -84,6 +112,7 @@ def load_policy(path: str | os.PathLike[str], *, group: str | None = None, best:
         group: Whose policy, if the run has several groups.
         best: Take the best policy by `checkpoint.best_by`, instead of the latest.
         seed: Seeds the draws of actions.
+        trust_code: Allow importing the encoder modules that the run names in `network.encoders`.
     """
     checkpoint = open_latest(Path(path))
     groups = checkpoint.meta["groups"]
@@ -92,5 +121,10 @@ def load_policy(path: str | os.PathLike[str], *, group: str | None = None, best:
     name = next(iter(groups)) if group is None else group
     if name not in groups:
         raise ConfigError(f"The run has no group '{name}'. {suggest(name, groups)}")
+    own_code = [encoder for encoder in groups[name]["network"].get("encoders", {}).values() if ":" in encoder]
+    if own_code and not trust_code:
+        raise ConfigError(
+            f"This policy runs the code in {', '.join(own_code)}. If you trust that, pass trust_code=True."
+        )
     model = rebuild(name, groups[name])
     return Policy(model, read_weights(checkpoint, {name: model}, BEST if best else LATEST)[name], seed)

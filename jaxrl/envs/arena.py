@@ -3,6 +3,7 @@
 Only one of three weapons pierces the enemies' armour, and which one is drawn for each episode. A fighter
 is told in its first ticks of life and never again, and it cannot see what its shots do. So without memory
 it can only guess, and a guess is worth nothing: the wrong weapons cost half of what the right one earns.
+It has to stand still while it is told, or it would learn to note the answer in where it stands.
 """
 
 from collections.abc import Mapping
@@ -115,16 +116,17 @@ class Arena(SlotEnv):
 
     def _timestep(self, state: ArenaState, reward: jax.Array, kills: jax.Array) -> TimeStep:
         alive = state.health > 0
-        briefing = jax.nn.one_hot(state.weakness, WEAPONS) * (state.clock < BRIEFING_TICKS)[:, None]
+        in_briefing = (state.clock < BRIEFING_TICKS)[:, None]
         obs = [
             2 * state.position / (self.size - 1) - 1,
             state.health[:, None] / HEALTH,
-            briefing,
+            jax.nn.one_hot(state.weakness, WEAPONS) * in_briefing,
             _nearest(state.position, state.enemy_position, jnp.array(True)),
             _nearest(state.position, state.position, alive & ~jnp.eye(self.fighters, dtype=bool)),
         ]
         in_range = _distance(state.position, state.enemy_position).min(1) <= RANGE
-        is_shot = jnp.arange(len(MOVES) + 1 + WEAPONS) > len(MOVES)
+        may_move = ~in_briefing | (jnp.arange(len(MOVES)) == 0)
+        may_shoot = in_range[:, None] | (jnp.arange(1 + WEAPONS) == 0)
         out_of_time = state.tick >= self.time_limit
         return TimeStep(
             obs=jnp.concatenate(obs, axis=1),
@@ -132,7 +134,7 @@ class Arena(SlotEnv):
             alive=alive,
             done=out_of_time,
             truncated=out_of_time,
-            action_mask=~is_shot | in_range[:, None],
+            action_mask=(may_move, may_shoot),
             team_reward=KILL * kills[None],
             world_state=(state.position, state.health, state.enemy_position, state.enemy_health, state.weakness),
             stats={"kills": state.kills},

@@ -11,6 +11,7 @@ from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import ConfigError, ContractError, suggest
 from jaxrl.slots.contract import SlotEnv
+from jaxrl.slots.spaces import parts_of
 from jaxrl.slots.spec import SOLE_GROUP, GroupSpec, WorldSpec
 
 
@@ -68,4 +69,9 @@ def _space(env: SlotEnv, attribute: str, group: str) -> gymnasium.Space:
         space = space[group]
     if not isinstance(space, gymnasium.Space):
         raise ContractError(f"Group '{group}': {attribute} must be a gymnasium space, not a {type(space).__name__}.")
+    if any(isinstance(part, gymnasium.spaces.Sequence) for part in parts_of(space, "obs").values()):
+        raise ContractError(
+            f"Group '{group}': a JAX world's shapes are fixed, so {attribute} cannot hold a Sequence. Use a Box "
+            "of [entity, feature] padded with zeros, and set its network.encoders entry to attention."
+        )
     return space

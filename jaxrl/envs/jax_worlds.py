@@ -33,7 +33,7 @@ class JaxWorlds:
 
     def __init__(self, env: SlotEnv, config: Config) -> None:
         self.env = env
-        self.settings = config.env
+        self.settings, self.count = config.env, config.env.num_envs
         self._by_group = isinstance(getattr(env, "capacity", None), Mapping)
         # Under `jit`, each of the user's functions is traced once however often it is used.
         self._env_reset = jax.jit(lambda key: _call(env, "reset", key, {}))

@@ -57,7 +57,7 @@ class JaxMarlWorld(SlotEnv):
             raise ContractError(f"{type(env).__name__} does not give its observations as a dict by agent.")
         spaces = {agent: (space_of_sample(obs[agent]), to_gymnasium(env.action_space(agent))) for agent in env.agents}
         self._members: dict[str, list[Any]] = {}
-        for agent, group in group_agents(spaces, config).items():
+        for agent, group in group_agents(spaces, config, {}).items():
             self._members.setdefault(group, []).append(agent)
         self._teams = {agent: team_of(agent, config) for agent in env.agents}
         self.num_teams = max(1, len(config.env.teams))

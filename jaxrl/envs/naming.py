@@ -13,22 +13,24 @@ from jaxrl.slots.spec import SOLE_GROUP
 Spaces = tuple[gymnasium.Space, gymnasium.Space]  # observation, action
 
 
-def group_agents(agents: Mapping[Hashable, Spaces], config: Config) -> dict[Hashable, str]:
-    """The group of each agent. If the config names none and all spaces are equal, there is just the one."""
-    known: dict[str, Spaces] = {}
+def group_agents(
+    agents: Mapping[Hashable, Spaces], config: Config, existing: Mapping[str, Spaces]
+) -> dict[Hashable, str]:
+    """The group of each agent. If none exists or is configured, and all spaces are equal, there is just the one."""
+    known = dict(existing)
     groups = {}
     for agent, spaces in agents.items():
         groups[agent] = group_of(agent, spaces, known, config)
         known[groups[agent]] = spaces
-    if len(known) == 1 and not known.keys() & config.groups.keys():
+    if len(known) == 1 and not existing and not known.keys() & config.groups.keys():
         return dict.fromkeys(agents, SOLE_GROUP)
     return groups
 
 
 def group_of(agent: Hashable, spaces: Spaces, known: Mapping[str, Spaces], config: Config) -> str:
     """The group whose pattern the id matches, else the one with the same spaces, else a new one."""
-    patterns = {name: group.agents for name, group in config.groups.items() if group.agents}
-    if (name := _first_match(agent, patterns)) is not None:
+    patterns = _patterns(config)
+    if (name := pattern_group(agent, config)) is not None:
         if known.get(name, spaces) != spaces:
             raise ConfigError(
                 f"groups.{name}.agents matches '{agent}', whose spaces {spaces} differ from those of the "
@@ -43,6 +45,10 @@ def group_of(agent: Hashable, spaces: Spaces, known: Mapping[str, Spaces], confi
     return next(name for name in candidates if name not in known and name not in patterns)
 
 
+def pattern_group(agent: Hashable, config: Config) -> str | None:
+    return _first_match(agent, _patterns(config)) if config.groups else None
+
+
 def team_of(agent: Hashable, config: Config) -> int:
     """Teams are numbered in the order of `env.teams`."""
     if not config.env.teams:
@@ -51,6 +57,10 @@ def team_of(agent: Hashable, config: Config) -> int:
     if name is None:
         raise ConfigError(f"The agent '{_text(agent)}' matches no pattern in env.teams: {config.env.teams}.")
     return list(config.env.teams).index(name)
+
+
+def _patterns(config: Config) -> dict[str, list[str]]:
+    return {name: group.agents for name, group in config.groups.items() if group.agents}
 
 
 def _text(agent: Hashable) -> str:

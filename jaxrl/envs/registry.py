@@ -1,26 +1,39 @@
-"""From `env.id`, or an object, to an environment that the trainer can run."""
+"""From `env.id`, or an object, to worlds that the trainer can run."""
 
-import hashlib
-import importlib
-import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from gymnasium.vector import VectorEnv
+
 from jaxrl.config.load import Source, load_config
+from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.envs import gymnax, jaxmarl
 from jaxrl.envs.arena import Arena
+from jaxrl.envs.host import gymnasium, pettingzoo
+from jaxrl.envs.host.opening import open_host_worlds
+from jaxrl.envs.host.recipe import adapter_for
+from jaxrl.envs.host.worlds import HostWorlds
+from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.naming import Spaces
 from jaxrl.envs.walk import Walk
 from jaxrl.errors import ConfigError, ContractError, suggest, users_code
 from jaxrl.slots.contract import SlotEnv
 
+Worlds = JaxWorlds | HostWorlds
 BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": Arena, "walk": Walk}
-LIBRARIES = {"jaxmarl": jaxmarl.factory, "gymnax": gymnax.factory}
+LIBRARIES = {
+    "jaxmarl": jaxmarl.factory,
+    "gymnax": gymnax.factory,
+    "gymnasium": gymnasium.factory,
+    "pettingzoo": pettingzoo.factory,
+}
 OBJECT = "object"  # stands in a saved config for an environment that was passed from Python
 
 
@@ -34,31 +47,69 @@ def config_and_env(source: Source, env: Any, overrides: Mapping[str, Any]) -> tu
     return load_config(source, {**overrides, "env.id": f"{OBJECT}:{name}"}), env
 
 
-def make_env(config: Config, env: Any = None) -> SlotEnv:
-    """The environment that `config` names, or else `env`: an environment, or a factory of one."""
-    if env is None:
-        try:
-            env = _find_factory(config.env.id)
-        except ConfigError as error:
-            raise mistake_at(config, ("env", "id"), str(error)) from None
-    if callable(env):
-        _check_kwargs(env, config)
+@contextmanager
+def open_worlds(config: Config, env: Any = None, known: Mapping[str, Spaces] | None = None) -> Iterator[Worlds]:
+    """The worlds that `config` names, or else those of `env`: an environment, or a factory of one.
+
+    `known` holds the groups of a stored run. A host world keeps their names, even for those that appear late.
+    """
+    named = _Named(config.env.id)
+    try:
+        given = named.found if env is None else env
+    except ConfigError as error:
+        raise mistake_at(config, ("env", "id"), str(error)) from None
+    made, factory = given, None
+    if callable(given):
+        _check_kwargs(given, config)
         with users_code():
-            env = env(**config.env.kwargs)
-    return _adapt(env, config)
+            made, factory = given(**config.env.kwargs), named if env is None else given
+    if isinstance(made, VectorEnv) or (adapter_for(made) and not _is_jax(made)):
+        with closing(open_host_worlds(made, factory, config, known or {})) as worlds:
+            yield worlds
+    else:
+        yield JaxWorlds(_as_slot_env(made, config), config)
 
 
-def _adapt(env: Any, config: Config) -> SlotEnv:
+@dataclass
+class _Named:
+    """A factory that travels to a worker as its id, and is looked up again there."""
+
+    env_id: str
+
+    @cached_property
+    def found(self) -> Any:
+        return _find(self.env_id)
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self.found(**kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Named, (self.env_id,)
+
+
+def _is_jaxmarl(env: Any) -> bool:
+    return _is_instance(env, "jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
+
+
+def _is_gymnax(env: Any) -> bool:
+    return _is_instance(env, "gymnax.environments.environment", "Environment")
+
+
+def _is_jax(env: Any) -> bool:
+    return isinstance(env, SlotEnv) or _is_jaxmarl(env) or _is_gymnax(env)
+
+
+def _as_slot_env(env: Any, config: Config) -> SlotEnv:
     if isinstance(env, SlotEnv):
         return env
-    if _is_instance(env, "jaxmarl.environments.multi_agent_env", "MultiAgentEnv"):
+    if _is_jaxmarl(env):
         return jaxmarl.adapt(env, config)
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)  # gymnax.make gives (env, params)
-    if _is_instance(pair[0], "gymnax.environments.environment", "Environment"):
+    if _is_gymnax(pair[0]):
         return gymnax.GymnaxWorld(*pair)
     raise ContractError(
-        f"{config.env.id} gave a {type(env).__name__}, which is not a jaxrl.SlotEnv, or a JaxMARL or gymnax "
-        "environment."
+        f"{config.env.id} gave a {type(env).__name__}, which is not a jaxrl.SlotEnv, nor a Gymnasium, PettingZoo, "
+        "JaxMARL or gymnax environment."
     )
 
 
@@ -67,7 +118,7 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _find_factory(env_id: str) -> Any:
+def _find(env_id: str) -> Any:
     kind, _, name = env_id.partition(":")
     if env_id in BUILT_IN:
         return BUILT_IN[env_id]
@@ -78,46 +129,11 @@ def _find_factory(env_id: str) -> Any:
     if env_id.endswith(".py"):
         raise ConfigError(f"env.id needs the factory's name too, as in {env_id}:make")
     if not name:
-        options = [*BUILT_IN, *(f"{library}:NAME" for library in LIBRARIES), "FILE.py:factory"]
-        raise ConfigError(f"there is no environment '{env_id}'. {suggest(env_id, options)}")
-    where, _, name = env_id.rpartition(":")
-    module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
-    if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise ConfigError(f"{where} has no '{name}'. {suggest(name, own)}")
-    return getattr(module, name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        beside = [str(file) for file in path.parent.glob("*.py")]
-        raise ConfigError(f"there is no file {path}. {suggest(path, beside) if beside else ''}".strip())
-    path = path.resolve()
-    # Not the file's own name: a game called random.py must not replace that module.
-    name = f"_jaxrl_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _make_importable(path.parent)
-    with users_code():
-        spec.loader.exec_module(module)
-    return module
-
-
-def _import_module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())
-    try:
-        with users_code():
-            return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the module is there, and something that it imports is not
-        raise ConfigError(f"there is no module or kind of environment '{name}'. {suggest(name, LIBRARIES)}") from None
-
-
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+        options = [*BUILT_IN, *(f"{library}:{env_id}" for library in LIBRARIES), "FILE.py:factory"]
+        advice = suggest(env_id, BUILT_IN)
+        advice = advice if advice.endswith("?") else f"Choose from: {', '.join(options)}."
+        raise ConfigError(f"there is no environment '{env_id}'. {advice}")
+    return resolve(env_id, LIBRARIES)
 
 
 def _check_kwargs(factory: Callable[..., Any], config: Config) -> None:

@@ -1,6 +1,11 @@
-"""From the parts of an observation to one vector of features."""
+"""From the parts of an observation to one vector of features.
 
+Each part's encoder takes `[batch, ...]`, as `Input.prepare` gives it, and returns `[batch, size]`.
+"""
+
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +13,20 @@ import numpy as np
 from flax import nnx
 from gymnasium import spaces
 
+from jaxrl.config.references import resolve
 from jaxrl.config.schema import NetworkConfig
+from jaxrl.errors import ConfigError, users_code
+from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, MLP, Input
 from jaxrl.policy.layers import dense
 from jaxrl.slots.events import Obs
-from jaxrl.slots.spaces import choices_of, shape_of, size_of
+from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
+
+Shape = tuple[int, ...]
 
 
 class Flat(nnx.Module):
-    """Numbers as they are."""
-
-    def __init__(self, space: spaces.Space) -> None:
-        self.size = size_of(space)
+    def __init__(self, shape: Shape) -> None:
+        self.size = math.prod(shape)
 
     def __call__(self, part: jax.Array) -> jax.Array:
         return part.reshape(len(part), self.size).astype(jnp.float32)
@@ -37,13 +45,97 @@ class OneHot(nnx.Module):
         return (elements[:, np.array(self.sources)] == np.array(self.values)).astype(jnp.float32)
 
 
-class Encoder(nnx.Module):
-    """Each part is encoded as its space suggests; dense layers then mix them."""
+class Embedding(nnx.Module):
+    """A learnt vector for each value of each element, all in one table."""
 
-    def __init__(self, inputs: Mapping[str, spaces.Space], config: NetworkConfig, rngs: nnx.Rngs) -> None:
-        inputs = {name: space for name, space in inputs.items() if size_of(space)}
-        self.ranks = tuple((name, len(shape_of(space))) for name, space in inputs.items())
-        self.parts = nnx.List([_for_space(space) for space in inputs.values()])
+    WIDTH = 32
+
+    def __init__(self, space: spaces.Space, rngs: nnx.Rngs) -> None:
+        sizes, starts = choices_of(space)
+        self.size = len(sizes) * self.WIDTH
+        self.offsets = tuple((np.cumsum(sizes) - sizes - starts).tolist())
+        self.table = nnx.Param(0.3 * jax.random.normal(rngs.params(), (int(sizes.sum()), self.WIDTH), jnp.float32))
+
+    def __call__(self, part: jax.Array) -> jax.Array:
+        rows = part.reshape(len(part), -1) + np.array(self.offsets, np.int32)
+        return jnp.take(self.table[...], rows, axis=0, mode="clip").reshape(len(part), self.size)
+
+
+class Cnn(nnx.Module):
+    """Strided convolutions until the image is at most 12 pixels across, then one of 3 x 3."""
+
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        sides, channels = np.array(shape[:2]), shape[2]
+        self.layers = nnx.List([])
+
+        def add(kernel: Any, stride: int, padding: str) -> int:
+            width = 32 if self.layers else 16
+            init = jax.nn.initializers.orthogonal(math.sqrt(2))
+            self.layers.append(nnx.Conv(channels, width, kernel, stride, padding=padding, kernel_init=init, rngs=rngs))
+            return width
+
+        while sides.max() > 12:
+            stride = 4 if sides.min() >= 64 and not self.layers else 2
+            channels, sides = add((2 * stride, 2 * stride), stride, "SAME"), -(-sides // stride)
+        kernel = np.minimum(sides, 3)
+        self.size = add(tuple(kernel.tolist()), 1, "VALID") * int((sides - kernel + 1).prod())
+
+    def __call__(self, image: jax.Array) -> jax.Array:
+        for layer in self.layers:
+            image = jax.nn.relu(layer(image))
+        return image.reshape(len(image), self.size)
+
+
+class Attention(nnx.Module):
+    """Each head takes a weighted mean of the entities that are present, in any order and any number."""
+
+    HEADS, HEAD_WIDTH = 4, 16
+
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        width = self.HEADS * self.HEAD_WIDTH
+        self.size = width + 1
+        self.embed = dense(shape[-1], width, rngs)
+        self.score = dense(width, self.HEADS, rngs, gain=1.0)
+        self.value = dense(width, width, rngs, gain=1.0)
+
+    def __call__(self, entities: jax.Array) -> jax.Array:
+        present = entities[..., -1:] > 0
+        embedded = jax.nn.relu(self.embed(entities))
+        weights = jax.nn.softmax(jnp.where(present, self.score(embedded), -1e30), axis=1) * present
+        values = self.value(embedded).reshape(*entities.shape[:2], self.HEADS, self.HEAD_WIDTH)
+        pooled = (weights[..., None] * values).sum(1).reshape(len(entities), -1)
+        return jnp.concatenate([pooled, jnp.log1p(present.sum(1, dtype=jnp.float32))], axis=-1)  # a mean has no count
+
+
+class UsersOwn(nnx.Module):
+    def __init__(self, reference: str, sample: jax.ShapeDtypeStruct, rngs: nnx.Rngs) -> None:
+        build = resolve(reference)
+        with users_code():
+            self.module = build(sample.shape[1:], rngs=rngs)
+        if not isinstance(self.module, nnx.Module) or jax.tree.leaves(nnx.state(self.module, nnx.Not(nnx.Param))):
+            raise ConfigError(
+                f"network.encoders: {reference} must be a flax.nnx.Module whose only state is its parameters. "
+                "Dropout or batch statistics would make the update see another policy than the one that acted."
+            )
+        output = jax.eval_shape(lambda part: self(part), sample)
+        if getattr(output, "ndim", 0) != 2 or output.shape[0] != sample.shape[0]:
+            raise ConfigError(
+                f"network.encoders: {reference} must turn {sample.shape} into [batch, size], not {output}."
+            )
+        self.size = output.shape[1]
+
+    def __call__(self, part: jax.Array) -> jax.Array:
+        with users_code():
+            return self.module(part)
+
+
+class Encoder(nnx.Module):
+    """Each part has its own encoder; dense layers then mix them."""
+
+    def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
+        samples = {name: _sample(own) for name, own in inputs.items()}
+        self.ranks = tuple((name, sample.ndim - 1) for name, sample in samples.items())
+        self.parts = nnx.List([_build(inputs[name], sample, rngs) for name, sample in samples.items()])
         widths = [sum(part.size for part in self.parts)] + [config.hidden] * config.layers
         self.layers = nnx.List([dense(width, config.hidden, rngs) for width in widths[:-1]])
         self.size = widths[-1]
@@ -60,5 +152,18 @@ class Encoder(nnx.Module):
         return x.reshape(*batch, -1)
 
 
-def _for_space(space: spaces.Space) -> Flat | OneHot:
-    return OneHot(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else Flat(space)
+def _sample(part: Input) -> jax.ShapeDtypeStruct:
+    """The shape and type of a batch of two, once prepared."""
+    stored = jax.ShapeDtypeStruct((2, *shape_of(part.space)), stored_dtype(part.space))
+    return jax.eval_shape(lambda batch: part.prepare(batch, None), stored)
+
+
+def _build(part: Input, sample: jax.ShapeDtypeStruct, rngs: nnx.Rngs) -> Any:
+    shape = sample.shape[1:]
+    if part.encoder == MLP:
+        return OneHot(part.space) if isinstance(part.space, spaces.Discrete | spaces.MultiDiscrete) else Flat(shape)
+    if part.encoder == EMBEDDING:
+        return Embedding(part.space, rngs)
+    if part.encoder in (CNN, ATTENTION):
+        return (Cnn if part.encoder == CNN else Attention)(shape, rngs)
+    return UsersOwn(part.encoder, sample, rngs)

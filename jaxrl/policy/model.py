@@ -5,15 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
-from gymnasium import spaces
 
 from jaxrl.config.schema import Config, NetworkConfig
 from jaxrl.policy.distribution import Distribution
+from jaxrl.policy.inputs import plan_inputs
 from jaxrl.policy.network import Memory, Network
-from jaxrl.policy.normalize import normalize_obs, preserve_values, to_reward_units
+from jaxrl.policy.normalize import preserve_values, to_reward_units
 from jaxrl.slots.events import Obs
 from jaxrl.slots.moments import Moments
-from jaxrl.slots.spaces import shape_of
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 Params = dict[str, Any]  # nested dicts of arrays
@@ -32,7 +31,8 @@ class Model:
 
     def __init__(self, group: GroupSpec, config: NetworkConfig) -> None:
         self.group, self.config = group, config
-        network = nnx.eval_shape(lambda: Network(group, config, nnx.Rngs(0)))
+        self.inputs = plan_inputs(group, config)
+        network = nnx.eval_shape(lambda: Network(group, self.inputs, config, nnx.Rngs(0)))
         self._graph, state = nnx.split(network)
         self._param_types = nnx.to_pure_dict(state)
         critic_size = network.critic_tower.memory_size if network.critic_tower else 0
@@ -40,20 +40,12 @@ class Model:
         self.is_recurrent = network.tower.memory_size > 0
 
     def init(self, key: jax.Array) -> Weights:
-        params = nnx.to_pure_dict(nnx.state(Network(self.group, self.config, nnx.Rngs(key))))
+        params = nnx.to_pure_dict(nnx.state(Network(self.group, self.inputs, self.config, nnx.Rngs(key))))
         return Weights(params, *self._empty_moments())
 
     def weight_types(self) -> Weights:
         """The shapes and types that `init` gives, without computing anything."""
         return Weights(self._param_types, *jax.eval_shape(self._empty_moments))
-
-    def _empty_moments(self) -> tuple[dict[str, Moments], Moments]:
-        of_obs = {
-            name: Moments.empty(shape_of(space))
-            for name, space in self.group.inputs.items()
-            if self.config.normalize_observations and isinstance(space, spaces.Box)
-        }
-        return of_obs, Moments.empty((2,))
 
     def blank_memory(self, batch: tuple[int, ...]) -> Memory:
         return Memory(*(jnp.zeros((*batch, size), jnp.float32) for size in self._memory_sizes))
@@ -67,7 +59,7 @@ class Model:
         steps that start from their own stored `memory`.
         """
         network = nnx.merge(self._graph, weights.params)
-        distribution, values, memory = network(normalize_obs(obs, weights.obs_moments), mask, memory, reload)
+        distribution, values, memory = network(self._prepare(weights, obs), mask, memory, reload)
         return distribution, to_reward_units(values, weights.value_moments), memory
 
     def apply_actor(
@@ -75,12 +67,43 @@ class Model:
     ) -> tuple[Distribution, jax.Array]:
         """The step without the critic, and so without its inputs or its memory."""
         network = nnx.merge(self._graph, weights.params)
-        memory, features = network.tower(normalize_obs(obs, weights.obs_moments), memory, None)
+        memory, features = network.tower(self._prepare(weights, obs), memory, None)
         return network.decide(features, mask), memory
+
+    def _prepare(self, weights: Weights, obs: Obs) -> Obs:
+        moments = weights.obs_moments
+        return {name: own.prepare(obs[name], moments.get(name)) for name, own in self.inputs.items() if name in obs}
+
+    def _empty_moments(self) -> tuple[dict[str, Moments], Moments]:
+        shapes = {name: own.moments_shape for name, own in self.inputs.items() if self.config.normalize_observations}
+        return {name: Moments.empty(shape) for name, shape in shapes.items() if shape is not None}, Moments.empty((2,))
+
+
+class RandomModel(Model):
+    """Uniform over the allowed actions, and a unit Gaussian over continuous ones. It takes no weights."""
+
+    def __init__(self, group: GroupSpec) -> None:
+        self.group, self._memory_sizes = group, (0, 0)
+
+    def apply(
+        self, weights: Any, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None = None
+    ) -> tuple[Distribution, jax.Array, Memory]:
+        layout, batch = self.group.actions, mask.shape[:-1]
+        outputs = jnp.zeros((*batch, layout.mask_width + layout.continuous_size), jnp.float32)
+        distribution = Distribution.of(outputs, jnp.zeros(layout.continuous_size, jnp.float32), mask, layout)
+        return distribution, jnp.zeros((*batch, 2), jnp.float32), memory
 
 
 def build_models(spec: WorldSpec, config: Config) -> dict[str, Model]:
-    return {name: Model(group, config.for_group(name).network) for name, group in spec.groups.items()}
+    return {
+        name: RandomModel(group) if config.plays_randomly(name) else Model(group, config.for_group(name).network)
+        for name, group in spec.groups.items()
+    }
+
+
+def learning(models: dict[str, Model]) -> dict[str, Model]:
+    """Only these have weights."""
+    return {name: model for name, model in models.items() if not isinstance(model, RandomModel)}
 
 
 def with_value_moments(weights: Weights, moments: Moments) -> Weights:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
-from gymnasium import spaces
 
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.encoders import Encoder
+from jaxrl.policy.inputs import Input
 from jaxrl.policy.layers import dense
 from jaxrl.policy.memory import CELLS, remember
 from jaxrl.slots.events import Obs
@@ -29,7 +29,7 @@ class Memory(struct.PyTreeNode):
 class Tower(nnx.Module):
     """An encoder, then memory."""
 
-    def __init__(self, inputs: Mapping[str, spaces.Space], config: NetworkConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.encoder = Encoder(inputs, config, rngs)
         self.cell = CELLS[config.memory](self.encoder.size, config.hidden, rngs) if config.memory in CELLS else None
         self.memory_size = self.cell.size if self.cell else 0
@@ -54,10 +54,10 @@ class Head(nnx.Module):
 
 
 class Network(nnx.Module):
-    def __init__(self, group: GroupSpec, config: NetworkConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, group: GroupSpec, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.layout = group.actions
-        self.tower = Tower(group.actor_inputs, config, rngs)
-        self.critic_tower = None if config.critic == "shared" else Tower(group.inputs, config, rngs)
+        self.tower = Tower({name: own for name, own in inputs.items() if name in group.actor_inputs}, config, rngs)
+        self.critic_tower = None if config.critic == "shared" else Tower(inputs, config, rngs)
         outputs = self.layout.mask_width + self.layout.continuous_size
         self.actor = Head(self.tower.size, config.hidden, outputs, 0.01, rngs)
         # From zero, the head for a reward that the world never gives stays at exactly zero.

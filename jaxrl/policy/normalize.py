@@ -5,20 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.slots.events import Obs
 from jaxrl.slots.moments import Moments
 
 OBS_LIMIT = 5.0  # standard deviations; it keeps a rare or a new value from swamping the rest
 OBS_EPSILON = 1e-8
 
 
-def normalize_obs(obs: Obs, moments: dict[str, Moments]) -> Obs:
-    """Parts that have no moments pass unchanged."""
-
-    def scale(part: jax.Array, seen: Moments) -> jax.Array:
-        return jnp.clip((part - seen.mean) * jax.lax.rsqrt(seen.variance + OBS_EPSILON), -OBS_LIMIT, OBS_LIMIT)
-
-    return {name: scale(part, moments[name]) if name in moments else part for name, part in obs.items()}
+def normalize(values: jax.Array, moments: Moments) -> jax.Array:
+    return jnp.clip((values - moments.mean) * jax.lax.rsqrt(moments.variance + OBS_EPSILON), -OBS_LIMIT, OBS_LIMIT)
 
 
 def value_scale(moments: Moments) -> jax.Array:

@@ -55,6 +55,8 @@ def learn(
     hypers: dict[str, Hyper],
     key: jax.Array,
 ) -> tuple[dict[str, Learner], Carry, dict[str, LearnReport]]:
+    """Groups that are not in `learners` play at random, and have no values to offer their team either."""
+    trajectory = trajectory.replace(groups={name: trajectory.groups[name] for name in learners})
     returns, next_carry = all_returns(trajectory, carry, hypers)
     learners, reports = dict(learners), {}
     for name, group_key in zip(learners, jax.random.split(key, len(learners)), strict=True):

@@ -61,7 +61,7 @@ def update(
 
     learner, sums = _run_epochs(model, config, Learner(weights, learner.optimizer), rows, gather, hyper, key)
     # Only now: the replay has to see observations scaled as they were when acting.
-    weights = learner.weights.replace(obs_moments=_observe(learner.weights.obs_moments, group))
+    weights = learner.weights.replace(obs_moments=_observe(model, learner.weights.obs_moments, group))
     return learner.replace(weights=weights), sums
 
 
@@ -126,12 +126,13 @@ def gradient_step(model: Model, learner: Learner, batch: Batch, hyper: Hyper) ->
     return Learner(weights.replace(params=params), optimizer), report, drifted
 
 
-def _observe(moments: dict[str, Moments], group: GroupTrajectory) -> dict[str, Moments]:
+def _observe(model: Model, moments: dict[str, Moments], group: GroupTrajectory) -> dict[str, Moments]:
     """Merge in the observations of this rollout's trained decisions."""
     flags = group.trained.ravel()
     obs = merge_axes({name: group.decision.obs[name] for name in moments}, 3)
 
     def merge(moments: dict[str, Moments], index: jax.Array) -> dict[str, Moments]:
-        return {name: moments[name].merge(Moments.of(take(obs[name], index), index < flags.size)) for name in moments}
+        seen = {name: model.inputs[name].observe(take(obs[name], index), index < flags.size) for name in moments}
+        return {name: moments[name].merge(seen[name]) for name in moments}
 
     return fold_flagged(merge, moments, flags, chunk_size(flags.size, smallest_on_cpu=1024))

@@ -6,26 +6,32 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.model import Model
 from jaxrl.policy.network import Memory
-from jaxrl.rollout.trajectory import Choice
-from jaxrl.slots.events import Obs, where_slots
+from jaxrl.rollout.trajectory import Choice, Decision
+from jaxrl.slots.events import Obs, View, where_slots
 from jaxrl.slots.packed import chunk_size, map_flagged, merge_axes
 
 T = TypeVar("T")
 
 
-def act(
-    model: Model, weights: Weights, obs: Obs, mask: jax.Array, acting: jax.Array, memory: Memory, key: jax.Array | None
-) -> tuple[Choice, Memory]:
-    """Decide for the `acting` slots; the others keep their memory. Arrays lead with `[world, slot]`.
+def tick_keys(key: jax.Array, length: int, groups: int) -> jax.Array:
+    """`[time, 1 + group]`: for each tick of a rollout, a key for the worlds and one for each group's actions."""
+    return jax.random.split(key, (length, 1 + groups))
 
-    With no `key`, the most likely action is taken. A slot's random draw depends only on its world and its
-    index, so neither the capacity nor who else is alive changes it.
+
+def decide(
+    model: Model, weights: Any, view: View, memory: Memory, key: jax.Array | None, first_world: Any = 0
+) -> tuple[Decision, Memory]:
+    """Decide for the acting slots; the others keep their memory. Arrays lead with `[world, slot]`.
+
+    With no `key`, the most likely action is taken. A slot's random draw depends only on the numbers of its
+    world and itself, so neither the capacity, nor who else is alive, nor who steps the world changes it.
     """
-    world, slot = jnp.indices(acting.shape, jnp.uint32)
+    acting = view.presence.acting
+    world, slot = jnp.indices(acting.shape)
 
-    def decide(inputs: tuple[Any, ...]) -> tuple[Choice, Memory]:
+    def choose(inputs: tuple[Any, ...]) -> tuple[Choice, Memory]:
         obs, mask, memory, world, slot = inputs
         distribution, value, memory = model.apply(weights, obs, mask, memory)
         if key is None:
@@ -35,10 +41,12 @@ def act(
             action = jax.vmap(type(distribution).sample)(distribution, keys)
         return Choice(action, distribution.log_prob(action), value), memory
 
-    return _over_slots(decide, (obs, mask, memory, world, slot), (Choice.zeros(model, acting.shape), memory), acting)
+    inputs = (view.obs, view.mask, memory, world + first_world, slot)
+    choice, next_memory = _over_slots(choose, inputs, (Choice.zeros(model, acting.shape), memory), acting)
+    return Decision(view.obs, view.mask, memory, choice), next_memory
 
 
-def bootstrap(model: Model, weights: Weights, obs: Obs, wanted: jax.Array, memory: Memory) -> jax.Array:
+def bootstrap(model: Model, weights: Any, obs: Obs, wanted: jax.Array, memory: Memory) -> jax.Array:
     """`[world, slot, 2]`: the values of `obs` where they are `wanted`, and 0 elsewhere."""
 
     def value(inputs: tuple[Obs, Memory]) -> jax.Array:

@@ -8,7 +8,7 @@ from flax import struct
 from jaxrl.envs.jax_worlds import JaxWorlds, WorldsState
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import Memory
-from jaxrl.rollout.acting import act, bootstrap, forget
+from jaxrl.rollout.acting import bootstrap, decide, forget, tick_keys
 from jaxrl.rollout.trajectory import Decision, GroupTrajectory, Trajectory
 from jaxrl.slots.events import Outcome, View
 from jaxrl.slots.faults import Faults, locate, policy_flags
@@ -36,44 +36,43 @@ def collect(
     length: int,
     deterministic: bool = False,
 ) -> tuple[PlayState, Trajectory, Faults]:
-    """Play `length` ticks of every world."""
+    """Play `length` ticks of every world. Groups without `weights` play at random."""
 
     def tick(state: PlayState, keys: jax.Array) -> tuple[PlayState, Any]:
         views, decisions, memories, rows = state.worlds.views, {}, {}, {}
         for (name, model), key in zip(models.items(), keys[1:], strict=True):
-            decisions[name], memories[name] = _decide(
-                model, weights[name], views[name], state.memories[name], None if deterministic else key
+            decisions[name], memories[name] = decide(
+                model,
+                weights.get(name),
+                views[name],
+                state.memories[name],
+                None if deterministic and name in weights else key,
             )
         actions = {name: decision.choice.action for name, decision in decisions.items()}
         after, result, of_outcome, of_views = worlds.step(keys[0], state.worlds, actions)
         for name, model in models.items():
             outcome = result.outcomes[name]
-            final_value = bootstrap(model, weights[name], result.final_obs[name], outcome.truncated, memories[name])
-            rows[name] = _row(views[name], decisions[name], outcome, final_value)
+            final_value = bootstrap(model, weights.get(name), result.final_obs[name], outcome.truncated, memories[name])
+            rows[name] = _row(views[name], decisions[name], outcome, final_value, name in weights)
             memories[name] = forget(memories[name], outcome.ended)
             of_outcome |= policy_flags(name, decisions[name].choice.log_prob, decisions[name].choice.value)
         checks = (of_outcome, state.worlds.ticks + 1), (of_views, after.ticks)
         return PlayState(after, memories), (rows, result.world, checks)
 
-    state, (rows, world, checks) = jax.lax.scan(tick, state, jax.random.split(key, (length, 1 + len(models))))
+    state, (rows, world, checks) = jax.lax.scan(tick, state, tick_keys(key, length, len(models)))
     groups = {}
     for name, model in models.items():
         view = state.worlds.views[name]
-        next_value = bootstrap(model, weights[name], view.obs, view.presence.acting, state.memories[name])
+        next_value = bootstrap(model, weights.get(name), view.obs, view.presence.acting, state.memories[name])
         groups[name] = GroupTrajectory(**rows[name], next_presence=view.presence, next_value=next_value)
     return state, Trajectory(groups, world), locate(*checks[0]) | locate(*checks[1])
 
 
-def _decide(model: Model, weights: Weights, view: View, memory: Memory, key: Any) -> tuple[Decision, Memory]:
-    choice, next_memory = act(model, weights, view.obs, view.mask, view.presence.acting, memory, key)
-    return Decision(view.obs, view.mask, memory, choice), next_memory
-
-
-def _row(view: View, decision: Decision, outcome: Outcome, final_value: jax.Array) -> dict[str, Any]:
+def _row(view: View, decision: Decision, outcome: Outcome, final_value: jax.Array, learns: bool) -> dict[str, Any]:
     return {
         "presence": view.presence,
         "decision": decision,
-        "trained": view.presence.acting,
+        "trained": view.presence.acting & learns,
         "unblocked": view.unblocked,
         "outcome": outcome,
         "final_value": final_value,

@@ -1,36 +1,48 @@
 """Playing without learning, as evaluation and `check` do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count as counter
 
 import jax
-import numpy as np
 
-from jaxrl.config.schema import NetworkConfig
+from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.model import RandomModel, Weights
 from jaxrl.rollout import device
+from jaxrl.rollout.host import HostCollector, Players
 from jaxrl.rollout.tally import Tally, count
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import raise_first
-from jaxrl.slots.spec import GroupSpec
+from jaxrl.slots.growth import grown
+from jaxrl.slots.spec import WorldSpec
 
-Players = dict[str, tuple[Model, Weights]]
+_STREAM = 1  # other worlds than training met with the same seed
 
 
-def random_player(group: GroupSpec) -> tuple[Model, Weights]:
-    """A network of zeros: uniform over the allowed actions, and a unit Gaussian over continuous ones."""
-    model = Model(group, NetworkConfig(hidden=1, memory="none", normalize_observations=False))
-    return model, jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), model.weight_types())
+def random_players(spec: WorldSpec) -> Players:
+    return {name: RandomModel(group) for name, group in spec.groups.items()}, {}
 
 
 def play(
-    worlds: JaxWorlds, players: Players, seed: int, num_worlds: int, length: int, deterministic: bool = False
+    worlds: JaxWorlds | HostWorlds,
+    players_for: Callable[[WorldSpec], Players],
+    seed: int,
+    length: int,
+    deterministic: bool = False,
 ) -> Iterator[tuple[Trajectory, Tally]]:
     """Rollouts of `length` ticks without end, each with its tally after every tick."""
-    models = {name: model for name, (model, _) in players.items()}
-    weights = jax.device_put({name: own for name, (_, own) in players.items()})
-    key = jax.random.fold_in(jax.random.key(seed), 1)  # other worlds than training met with this seed
+    key = jax.random.fold_in(jax.random.key(seed), _STREAM)
+    if isinstance(worlds, HostWorlds):
+        worlds.start([seed, _STREAM])
+        return _on_host(worlds, HostCollector(worlds, length, deterministic), players_for, key)
+    return _on_device(worlds, players_for(worlds.spec), key, length, deterministic)
+
+
+def _on_device(
+    worlds: JaxWorlds, players: Players, key: jax.Array, length: int, deterministic: bool
+) -> Iterator[tuple[Trajectory, Tally]]:
+    models, weights = players
 
     @jax.jit
     def rollout(weights: dict[str, Weights], state: device.PlayState, tally: Tally, key: jax.Array) -> tuple:
@@ -39,10 +51,22 @@ def play(
         tally, sums = count(tally, trajectory)
         return (state, tally, key), (trajectory, sums), faults
 
-    state, faults = jax.jit(partial(device.start, worlds, models, count=num_worlds))(jax.random.fold_in(key, 2))
+    state, faults = jax.jit(partial(device.start, worlds, models, count=worlds.count))(jax.random.fold_in(key, 2))
     raise_first(jax.device_get(faults))
-    carry = (state, Tally.zeros(worlds.spec, num_worlds), key)
+    carry = (state, Tally.zeros(worlds.spec, worlds.count), key)
     while True:
         carry, played, faults = rollout(weights, *carry)
         raise_first(jax.device_get(faults))
         yield played
+
+
+def _on_host(
+    worlds: HostWorlds, collector: HostCollector, players_for: Callable[[WorldSpec], Players], key: jax.Array
+) -> Iterator[tuple[Trajectory, Tally]]:
+    tally = None
+    for number in counter():
+        trajectory = collector.collect(players_for, jax.random.fold_in(key, number))
+        tally, sums = jax.jit(count)(
+            grown(tally, jax.eval_shape(lambda: Tally.zeros(worlds.spec, worlds.count))), trajectory
+        )
+        yield trajectory, sums

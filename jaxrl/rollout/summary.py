@@ -34,7 +34,7 @@ def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
             "truncations": outcome.truncated.sum(),
             "empty_masks": group.unblocked.sum(),
             "own_reward": (presence.birth_reward + outcome.reward).sum(),
-            "team_reward": (world.team_reward * tally.teams).sum(),
+            "other_reward": (world.team_reward * tally.teams).sum(),
             "alive": presence.alive.sum(),
             "slots": jnp.float32(presence.alive.size),
             "life_return": jnp.where(outcome.ended, tally.life_return, 0).sum(),
@@ -44,7 +44,7 @@ def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
     totals = {
         "env_steps": jnp.int32(world.done.size),
         "episodes": world.done.sum(),
-        "team_reward": world.team_reward.sum(),
+        "other_reward": world.team_reward.sum() + world.stray_reward.sum(),
         "episode_return": jnp.where(world.done, sums.episode_return(), 0).sum(),
     }
     return Summary(groups, totals, {name: values.sum() for name, values in world.stats.items()})
@@ -61,7 +61,7 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
     views = {"": add_up(summary.groups.values()) | summary.world}
     views |= {f"{name}/": summary.groups[name] for name in named_groups(summary.groups)}
     for prefix, sums in views.items():
-        sums = sums | {"reward_total": sums["own_reward"] + sums["team_reward"]}
+        sums = sums | {"reward_total": sums["own_reward"] + sums["other_reward"]}
         lives = sums["deaths"] + sums["truncations"]
         counts |= {prefix + key: sums[key] for key in COUNTERS}
         means |= {

@@ -24,6 +24,7 @@ class Tally(struct.PyTreeNode):
 
     groups: dict[str, GroupTally]
     team_return: jax.Array  # [world, team]
+    stray_return: jax.Array  # [world]
 
     @classmethod
     def zeros(cls, spec: WorldSpec, worlds: int) -> Self:
@@ -36,12 +37,12 @@ class Tally(struct.PyTreeNode):
             )
             for name, group in spec.groups.items()
         }
-        return cls(groups, jnp.zeros((worlds, spec.num_teams), jnp.float32))
+        return cls(groups, jnp.zeros((worlds, spec.num_teams), jnp.float32), jnp.zeros(worlds, jnp.float32))
 
     def episode_return(self, group: str | None = None) -> jax.Array:
         """Summed over the episode's lives, or one group's, with each team's reward counted once."""
         if group is None:
-            return sum(own.own_return for own in self.groups.values()) + self.team_return.sum(-1)
+            return sum(own.own_return for own in self.groups.values()) + self.team_return.sum(-1) + self.stray_return
         return self.groups[group].own_return + (self.team_return * self.groups[group].teams).sum(-1)
 
 
@@ -53,6 +54,7 @@ def count(tally: Tally, trajectory: Trajectory) -> tuple[Tally, Tally]:
         sums = Tally(
             {name: _add(tally.groups[name], presence, outcome, world) for name, (presence, outcome) in events.items()},
             tally.team_return + world.team_reward,
+            tally.stray_return + world.stray_reward,
         )
         living = {name: _drop_ended(group, events[name][1].ended) for name, group in sums.groups.items()}
         return where_slots(~world.done, sums.replace(groups=living), 0), sums

@@ -1,6 +1,6 @@
 """Any action space as discrete branches plus one continuous vector, and the way back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -49,16 +49,20 @@ class ActionLayout:
             parts[name] = _into_bounds(values.reshape(*batch, *shape_of(box)), box)
         return join(self.space, parts, "action")
 
-    def pick(self, actions: Any, index: Any) -> Any:
-        """One agent's share of what `for_env` gave, now in NumPy, in the types that its space declares."""
-        parts = split(self.space, actions, "action")
-        picked = {
-            name: int(parts[name][index])
-            if isinstance(space, spaces.Discrete)
-            else np.array(parts[name][index], space.dtype)
-            for name, space in self._parts.items()
+    def for_each_part(self, make: Callable[[tuple[int, ...], Any], Any]) -> Any:
+        """`make(shape, dtype)` for each part of what `for_env` gives one agent, nested like it."""
+        floats = {name for name, box in self._boxes.items() if np.issubdtype(box.low.dtype, np.floating)}
+        parts = {
+            name: make(shape_of(own), np.float32 if name in floats else np.int32) for name, own in self._parts.items()
         }
-        return join(self.space, picked, "action")
+        return join(self.space, parts, "action")
+
+    def pick(self, actions: Any, index: int) -> Any:
+        """One agent's share of what `for_env` gave, now in NumPy, in the types that its space declares."""
+        if "action" in self._parts:  # not nested
+            return _native(self.space, actions[index])
+        parts = split(self.space, actions, "action")
+        return join(self.space, {name: _native(own, parts[name][index]) for name, own in self._parts.items()}, "action")
 
     def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
         """`[..., mask_width]` as `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
@@ -94,6 +98,14 @@ class ActionLayout:
             f"action_mask has shape {' + '.join(str(piece.shape) for piece in pieces)}, but the action "
             f"branches {self.branches} need shape {(*batch, self.mask_width)}."
         )
+
+
+def _native(space: spaces.Space, value: Any) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return int(value)
+    if isinstance(space, spaces.Box) and space.dtype == np.float64:  # a bound rounded to float32 can lie outside
+        return np.asarray(np.clip(value.astype(np.float64), space.low, space.high))
+    return np.array(value, space.dtype)
 
 
 def _mask_pieces(mask: Any) -> list[Any]:

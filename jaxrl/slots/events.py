@@ -46,6 +46,7 @@ class WorldOutcome(struct.PyTreeNode):
 
     done: jax.Array
     timed_out: jax.Array  # done because of `env.max_episode_ticks`
+    stray_reward: jax.Array  # paid to agents that hold no slot; it is counted, and trains nothing
     team_reward: jax.Array  # [team]
     team_done: jax.Array  # [team]
     team_cut: jax.Array  # [team] the episode was cut short while no member was alive

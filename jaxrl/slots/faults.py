@@ -59,6 +59,7 @@ def view_flags(step: WorldStep, views: dict[str, View], spec: WorldSpec, allow_e
 def outcome_flags(step: WorldStep, tick: Tick, spec: WorldSpec) -> Flags:
     """Flags for what the last decisions are about to be credited with."""
     flags = {Rule("", NOT_FINITE.format(field="team_reward[{index}]")): ~jnp.isfinite(step.team_reward)[None]}
+    flags[Rule("", NOT_FINITE.format(field="a newborn's reward"))] = ~jnp.isfinite(tick.world.stray_reward)[None, None]
     for name, outcome in tick.outcomes.items():
         flags |= _obs_flags(tick.final_obs[name], outcome.truncated, spec.groups[name], "the final ")
         flags[Rule(name, NOT_FINITE.format(field="reward"))] = ~jnp.isfinite(outcome.reward)[:, None]
@@ -95,8 +96,13 @@ def raise_first(faults: Faults) -> None:
         _, _, world, slot, index, tick = found[rule]
         who = f", group '{rule.group}', slot {slot}" if rule.group else ""
         what = rule.message.replace("{index}", str(index))
-        error = JaxrlError if rule.message == DIVERGED else ContractError
-        raise error(f"World {world}{who}, tick {tick} of its episode: {what}")
+        if rule.message == DIVERGED:
+            raise diverged(rule.group)
+        raise ContractError(f"World {world}{who}, tick {tick} of its episode: {what}")
+
+
+def diverged(group: str) -> JaxrlError:
+    return JaxrlError(f"Group '{group}': {DIVERGED}")
 
 
 def _per_slot(relevant: jax.Array, bad: jax.Array) -> jax.Array:

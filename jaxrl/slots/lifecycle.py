@@ -34,19 +34,22 @@ def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_o
         team_sum(before[name].alive & group.alive & ~group.born, before[name].team, spec.num_teams)
         for name, group in step.groups.items()
     )
+    views = {name: _view(group, before[name].alive, spec.groups[name]) for name, group in step.groups.items()}
     return Tick(
         outcomes=outcomes,
         final_obs={name: _final_obs(group, outcomes[name]) for name, group in step.groups.items()},
         world=WorldOutcome(
             done=done,
             timed_out=timed_out,
+            # One born on an episode's last tick never gets to hold its slot.
+            stray_reward=jnp.where(done, sum(view.presence.birth_reward.sum() for view in views.values()), 0),
             team_reward=step.team_reward,
             team_done=step.team_done | done,
             team_cut=cut & (survivors == 0),
             team_result=step.team_result,
             stats=where_slots(done, step.stats, 0),
         ),
-        views={name: _view(group, before[name].alive, spec.groups[name]) for name, group in step.groups.items()},
+        views=views,
     )
 
 
@@ -77,10 +80,8 @@ def of_own_team(per_team: jax.Array, team: jax.Array) -> jax.Array:
 def _outcome(was_alive: jax.Array, step: GroupStep, done: jax.Array, cut: jax.Array) -> Outcome:
     survived = was_alive & step.alive & ~step.born
     ended = was_alive & (done | ~survived)
-    # One born on the episode's last tick never gets a view, so its reward has to be counted here.
-    rewarded = was_alive | (step.alive & done)
     return Outcome(
-        reward=jnp.where(rewarded, step.reward, 0), ended=ended, truncated=ended & (step.truncated | (survived & cut))
+        reward=jnp.where(was_alive, step.reward, 0), ended=ended, truncated=ended & (step.truncated | (survived & cut))
     )
 
 

@@ -1,36 +1,79 @@
-"""One agent's observation and mask, read and checked in NumPy, for callers outside compiled code."""
+"""Observations and masks as Python environments give them, agent by agent, read and checked in NumPy."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import iterate
 
 from jaxrl.errors import ContractError
 from jaxrl.slots.faults import NOT_FINITE, OUT_OF_RANGE
 from jaxrl.slots.spaces import choices_of, shape_of, split, stored_dtype
 from jaxrl.slots.spec import GroupSpec
 
+MASK_KEY = "action_mask"
 
-def read_agent(group: GroupSpec, obs: Any, mask: Any) -> tuple[dict[str, Any], np.ndarray]:
-    parts = split(group.observation_space, obs, "obs")
-    mask = group.actions.read_mask(mask, (), np)
-    if (blocked := group.actions.blocked_branches(mask, np)).any():
-        raise ContractError(f"action_mask forbids every action of branch {blocked.argmax()}.")
-    return {name: _read_part(name, parts[name], space) for name, space in group.actor_inputs.items()}, mask
+
+def mask_in(obs: Any, info: Any = None) -> Any:
+    """The mask that comes with an observation: in it, or else in its info. None if there is none."""
+    if isinstance(obs, dict) and MASK_KEY in obs:
+        return obs[MASK_KEY]
+    return info.get(MASK_KEY) if isinstance(info, dict) else None
+
+
+def read_parts(group: GroupSpec, obs: Any) -> dict[str, np.ndarray]:
+    """A Sequence becomes `[entity, feature]` with a last column of ones, and is not padded."""
+    sent = split(group.observation_space, obs, "obs")
+    return {
+        name: _read_sequence(name, sent[name], group.sequences[name])
+        if name in group.sequences
+        else _read_part(name, sent[name], space)
+        for name, space in group.actor_inputs.items()
+    }
+
+
+def breaches(group: GroupSpec, parts: Mapping[str, np.ndarray], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """For a batch of observations: each rule that is broken, with flags for the rows that break it."""
+    for name, values in parts.items():
+        space = group.inputs[name]
+        if isinstance(space, spaces.Box):
+            message, bad = NOT_FINITE, ~np.isfinite(values)
+        else:
+            sizes, starts = choices_of(space)
+            flat = values.reshape(len(values), len(sizes))
+            message, bad = OUT_OF_RANGE, (flat < starts) | (flat >= starts + sizes)
+        if bad.any():
+            yield message.format(field=prefix + name), bad.reshape(len(values), -1).any(-1)
+
+
+def check_parts(group: GroupSpec, parts: Mapping[str, np.ndarray], prefix: str = "") -> None:
+    stored = {name: part[None].astype(stored_dtype(group.inputs[name])) for name, part in parts.items()}
+    for message, _ in breaches(group, stored, prefix):
+        raise ContractError(message)
 
 
 def _read_part(name: str, value: Any, space: spaces.Space) -> np.ndarray:
+    shape = shape_of(space)
     try:
+        if value is None:
+            raise TypeError
         part = np.asarray(value).astype(stored_dtype(space))
     except (TypeError, ValueError):
-        raise ContractError(f"{name} must be an array of shape {shape_of(space)}, not {value!r:.60}.") from None
-    if part.shape != shape_of(space):
-        raise ContractError(f"{name} has shape {part.shape}, but its space declares {shape_of(space)}.")
-    if isinstance(space, spaces.Box):
-        if not np.isfinite(part).all():
-            raise ContractError(NOT_FINITE.format(field=name))
-    else:
-        sizes, starts = choices_of(space)
-        if ((part.ravel() < starts) | (part.ravel() >= starts + sizes)).any():
-            raise ContractError(OUT_OF_RANGE.format(field=name))
-    return part
+        raise ContractError(f"{name} must be an array of shape {shape}, not {value!r:.60}.") from None
+    if part.shape != shape and part.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ContractError(f"{name} has shape {part.shape}, but its space declares {shape}.")
+    return part.reshape(shape)
+
+
+def _read_sequence(name: str, value: Any, space: spaces.Sequence) -> np.ndarray:
+    feature = space.feature_space
+    width = spaces.flatdim(feature)
+    try:
+        if not isinstance(feature, spaces.Box):
+            items = iterate(space.stacked_feature_space, value) if space.stack else value
+            value = [spaces.flatten(feature, item) for item in items]
+        entities = np.asarray(value, np.float32).reshape(len(value), width)
+    except (TypeError, ValueError, IndexError, KeyError):
+        raise ContractError(f"{name} must be a sequence of {feature}, not {value!r:.60}.") from None
+    return np.concatenate([entities, np.ones((len(entities), 1), np.float32)], axis=1)

@@ -89,6 +89,8 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in _children(space)]}
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+        case spaces.Sequence():
+            return {"type": "Sequence", "space": space_to_json(space.feature_space), "stack": space.stack}
         case spaces.Box():
             bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
             return {"type": "Box", "shape": list(shape_of(space)), "dtype": str(space.dtype), **bounds}
@@ -106,6 +108,8 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             return spaces.Dict({key: space_from_json(part) for key, part in data["spaces"]})
         case "Tuple":
             return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
+        case "Sequence":
+            return spaces.Sequence(space_from_json(data["space"]), stack=data["stack"])
         case "Box":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))

@@ -25,6 +25,7 @@ class GroupSpec:
     observation_space: spaces.Space
     action_space: spaces.Space
     world_state_size: int = 0  # 0 unless this group's critic reads the world's state
+    max_entities: int = 8  # the room for each Sequence in the observation; no weight depends on it
 
     def __post_init__(self) -> None:
         with about_group(self.name):
@@ -32,8 +33,17 @@ class GroupSpec:
             _check_actions(self.action_space)
 
     @cached_property
+    def sequences(self) -> dict[str, spaces.Sequence]:
+        parts = parts_of(self.observation_space, "obs")
+        return {name: part for name, part in parts.items() if isinstance(part, spaces.Sequence)}
+
+    @cached_property
     def actor_inputs(self) -> dict[str, spaces.Space]:
-        return parts_of(self.observation_space, "obs")
+        """A Sequence is held as rows padded with zeros, whose last column is 1 where the row is in use."""
+        return parts_of(self.observation_space, "obs") | {
+            name: spaces.Box(-np.inf, np.inf, (self.max_entities, spaces.flatdim(part.feature_space) + 1))
+            for name, part in self.sequences.items()
+        }
 
     @cached_property
     def inputs(self) -> dict[str, spaces.Space]:
@@ -65,7 +75,8 @@ def about_group(name: str) -> Iterator[None]:
 def _supported_parts(space: spaces.Space, name: str, attribute: str) -> dict[str, spaces.Space]:
     parts = parts_of(space, name)
     for part_name, part in parts.items():
-        if not isinstance(part, SIMPLE):
+        is_entity_list = name == "obs" and isinstance(part, spaces.Sequence) and part.feature_space.is_np_flattenable
+        if not isinstance(part, SIMPLE) and not is_entity_list:
             raise ContractError(
                 f"{part_name} is a {type(part).__name__}. Build {attribute} from gymnasium's Box, Discrete, "
                 "MultiDiscrete, MultiBinary, Dict and Tuple."
@@ -75,7 +86,7 @@ def _supported_parts(space: spaces.Space, name: str, attribute: str) -> dict[str
 
 def _check_observations(space: spaces.Space) -> None:
     parts = _supported_parts(space, "obs", "observation_space")
-    if not any(size_of(part) for part in parts.values()):
+    if not any(isinstance(part, spaces.Sequence) or size_of(part) for part in parts.values()):
         raise ContractError("there are no observations. Give the environment's observation_space at least one.")
 
 

@@ -1,9 +1,10 @@
 """A stored policy: the description that rebuilds its `Model`, and its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxrl.config.schema import NetworkConfig
+from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.spaces import space_from_json, space_to_json
@@ -24,8 +25,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def rebuild(name: str, description: Mapping[str, Any]) -> Model:
-    observation, action = (space_from_json(description[key]) for key in ("observation_space", "action_space"))
-    group = GroupSpec(name, 1, observation, action, description["world_state_size"])
+    group = GroupSpec(name, 1, *_spaces(description), description["world_state_size"])
     return Model(group, NetworkConfig(**description["network"]))
 
 
@@ -33,9 +33,13 @@ def read_weights(checkpoint: Checkpoint, models: Mapping[str, Model], item: str)
     return from_named({name: model.weight_types() for name, model in models.items()}, checkpoint.read(item))
 
 
-def check_fits(checkpoint: Checkpoint, models: Mapping[str, Model]) -> None:
+def stored_spaces(checkpoint: Checkpoint) -> dict[str, Spaces]:
+    return {name: _spaces(description) for name, description in checkpoint.meta["groups"].items()}
+
+
+def check_fits(checkpoint: Checkpoint, models: Mapping[str, Model], unused: Collection[str] = ()) -> None:
     """Refuse `models` that the stored weights were not trained for, naming each difference."""
-    stored = checkpoint.meta["groups"]
+    stored = {name: description for name, description in checkpoint.meta["groups"].items() if name not in unused}
     differences = []
     if stored.keys() != models.keys():
         differences.append(f"groups: saved {list(stored)}, now {list(models)}")
@@ -48,10 +52,14 @@ def check_fits(checkpoint: Checkpoint, models: Mapping[str, Model]) -> None:
         raise ConfigError(f"The run in {checkpoint.path.parents[1]} has another network or other spaces:{lines}")
 
 
+def _spaces(description: Mapping[str, Any]) -> Spaces:
+    return space_from_json(description["observation_space"]), space_from_json(description["action_space"])
+
+
 def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
     network = NetworkConfig(**description["network"])  # keys added since it was saved take their defaults
     return {
-        **{key: space_from_json(description[key]) for key in ("observation_space", "action_space")},
+        **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],
         **{f"network.{key}": value for key, value in network},
     }

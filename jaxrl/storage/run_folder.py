@@ -36,7 +36,11 @@ def refuse_to_overwrite(run_dir: Path) -> None:
 
 @contextmanager
 def hold(run_dir: Path) -> Iterator[None]:
-    """Create the folder and keep other trainers out. The system frees the lock however this process ends."""
+    """Create the folder and keep other trainers out. The system frees the lock however this process ends.
+
+    If nothing is written in it, the folders that were made for it are removed again.
+    """
+    new_folders = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
     lock, holder = filelock.FileLock(run_dir / ".lock"), run_dir / ".holder"
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
@@ -54,6 +58,11 @@ def hold(run_dir: Path) -> Iterator[None]:
     finally:
         holder.unlink(missing_ok=True)
         lock.release()
+        with suppress(OSError):
+            if new_folders and not (run_dir / CONFIG_FILE).exists():
+                Path(lock.lock_file).unlink(missing_ok=True)
+                for folder in new_folders:
+                    folder.rmdir()
 
 
 def write_config(run_dir: Path, config: Config) -> None:

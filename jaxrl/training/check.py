@@ -1,22 +1,22 @@
 """`jaxrl.check`: a short random run that holds a config and its environment to the contract."""
 
-from itertools import islice
+import time
 from typing import Any
 
 import jax
 
 from jaxrl.config.load import Source
 from jaxrl.config.runtime import find_device, use_compilation_cache
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.envs.registry import config_and_env, make_env
-from jaxrl.rollout.play import play, random_player
+from jaxrl.envs.registry import Worlds, config_and_env, open_worlds
+from jaxrl.rollout.play import play, random_players
 from jaxrl.rollout.summary import Metrics, add_up, name_summary, summarize, to_python, with_stats
 from jaxrl.slots.spec import WorldSpec
+from jaxrl.training.backends import trainer_for
 from jaxrl.training.display import figure, say
 from jaxrl.training.limits import check_memory, estimate_bytes
-from jaxrl.training.trainer import Trainer
 
 _WORLDS, _ROLLOUTS, _LENGTH = 16, 16, 32
+_ENOUGH_SECONDS = 15  # after the first rollout; a slow environment is checked for fewer ticks
 
 
 def check(config: Source = None, *, env: Any = None, **overrides: Any) -> dict[str, Any]:
@@ -31,24 +31,33 @@ def check(config: Source = None, *, env: Any = None, **overrides: Any) -> dict[s
     settings, env = config_and_env(config, env, overrides)
     device = find_device(settings.platform)
     use_compilation_cache()
-    with jax.default_device(device):
-        worlds = JaxWorlds(make_env(settings, env), settings)
-        trainer = Trainer(worlds, settings)
-        check_memory(trainer, device)
-        players = {name: random_player(group) for name, group in worlds.spec.groups.items()}
-        rollouts = play(worlds, players, settings.seed, min(settings.env.num_envs, _WORLDS), _LENGTH)
-        total = add_up([to_python(jax.jit(summarize)(*played)) for played in islice(rollouts, _ROLLOUTS)])
-    counts, means, stats = name_summary(total)
-    seen = with_stats(counts | means, stats)
+    fewer = settings.with_env(num_envs=min(settings.env.num_envs, _WORLDS))
+    with jax.default_device(device), open_worlds(fewer, env) as worlds:
+        trainer = trainer_for(worlds, settings)
+        check_memory(trainer, device, settings.env.num_envs)
+        seen = _play_at_random(worlds, settings.seed)
     say(f"{settings.env.id} keeps the contract over {seen['env_steps']:,} ticks of random play.")
-    _describe(worlds.spec, seen)
-    say(f"Training needs about {estimate_bytes(trainer) / 1e6:,.0f} MB, beside JAX's own.")
+    _describe(worlds.spec, seen, seen["env_steps"] // worlds.count)
+    say(f"Training needs about {estimate_bytes(trainer, settings.env.num_envs) / 1e6:,.0f} MB, beside JAX's own.")
     return seen
 
 
-def _describe(spec: WorldSpec, seen: Metrics) -> None:
+def _play_at_random(worlds: Worlds, seed: int) -> Metrics:
+    summaries, deadline = [], None
+    for trajectory, sums in play(worlds, random_players, seed, _LENGTH):
+        everyone = {name: group.replace(trained=group.presence.acting) for name, group in trajectory.groups.items()}
+        summaries.append(to_python(jax.jit(summarize)(trajectory.replace(groups=everyone), sums)))
+        deadline = deadline or time.monotonic() + _ENOUGH_SECONDS
+        if len(summaries) == _ROLLOUTS or time.monotonic() > deadline:
+            break
+    groups = {name: add_up(s.groups[name] for s in summaries if name in s.groups) for name in worlds.spec.groups}
+    counts, means, stats = name_summary(add_up(s.replace(groups={}) for s in summaries).replace(groups=groups))
+    return with_stats(counts | means, stats)
+
+
+def _describe(spec: WorldSpec, seen: Metrics, ticks: int) -> None:
     for name, group in spec.groups.items():
-        say(f"Group '{name}': {group.capacity} slots")
+        say(f"Group '{name}': {group.capacity} slot{'s' * (group.capacity > 1)}")
         say(f"  observes {' '.join(str(group.observation_space).split())[:200]}")
         say(f"  acts in  {' '.join(str(group.action_space).split())[:200]}")
     width = max(map(len, seen))
@@ -56,6 +65,6 @@ def _describe(spec: WorldSpec, seen: Metrics) -> None:
     if not seen["decisions"]:
         say("Warning: no agent ever acted. Check `alive` and `acting`.")
     elif not seen["reward_total"] and not seen["life_return"]:
-        say("Warning: random play earned no reward, so there may be nothing to start learning from.")
+        say("Note: the rewards of random play add up to zero. If none was given, there is nothing to learn from.")
     if not seen["episodes"]:
-        say(f"Note: no episode ended in {_ROLLOUTS * _LENGTH} ticks. If none ever does, set env.max_episode_ticks.")
+        say(f"Note: no episode ended in {ticks} ticks. If none ever does, set env.max_episode_ticks.")

@@ -18,8 +18,8 @@ _WEIGHT_COPIES = 8  # gradients, Adam's moments, the best policy, and the copies
 _ACTIVATIONS = 40  # floats for each hidden unit of each decision in a minibatch, with their gradients
 
 
-def check_memory(trainer: Trainer, device: Any) -> None:
-    needed, available = estimate_bytes(trainer), _memory_of(device)
+def check_memory(trainer: Trainer, device: Any, num_worlds: int) -> None:
+    needed, available = estimate_bytes(trainer, num_worlds), _memory_of(device)
     if needed > available:
         raise ConfigError(
             f"This run needs about {needed / 1e9:,.1f} GB, and the {device.platform.upper()} has "
@@ -28,11 +28,11 @@ def check_memory(trainer: Trainer, device: Any) -> None:
         )
 
 
-def estimate_bytes(trainer: Trainer) -> int:
+def estimate_bytes(trainer: Trainer, num_worlds: int) -> int:
     total = 0
-    for name, model in trainer.models.items():
+    for name, model in trainer.learning.items():
         ppo = trainer.ppo[name]
-        slots = trainer.config.env.num_envs * model.group.capacity
+        slots = num_worlds * model.group.capacity
         decision = _decision_bytes(model)
         minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), row_length(model, ppo))
         total += slots * (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES)

@@ -5,8 +5,6 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import jax
-
 from jaxrl.errors import ContractError, Interrupted, JaxrlError
 from jaxrl.rollout.summary import Metrics, named_groups, to_python
 from jaxrl.slots.faults import raise_first
@@ -53,14 +51,14 @@ class Loop:
     def _update(self, log: MetricsLog) -> Metrics:
         trainer, session, progress = self._trainer, self._session, self._session.progress
         decisions = progress.decisions
-        hypers = trainer.hypers(decisions)
-        session.state, played, report = trainer.step(session.state, jax.device_put(hypers))
+        session.state, played, report = trainer.advance(session.state, decisions)
         report = to_python(report)
         raise_first(report.faults)
         started, self._updated_at = self._updated_at, time.monotonic()
-        metrics = record(progress, report, hypers, self._updated_at - started, trainer.compilations)
+        metrics = record(progress, report, trainer.hypers(decisions), self._updated_at - started, trainer.compilations)
         log.write(metrics)
         session.best.consider(metrics, played)
+        trainer.check_teams(report.teams)
         self._check_health(idle=progress.decisions == decisions)
         return metrics
 

@@ -29,7 +29,8 @@ def record(progress: Progress, report: Report, hypers: dict[str, Hyper], seconds
     """Add an update that took `seconds` to `progress`, and return its metrics. `report` holds Python numbers."""
     counts, means, stats = name_summary(report.summary)
     progress.learning_rates = {name: float(hyper.learning_rate) for name, hyper in hypers.items()}
-    scopes = {"": list(report.learning)} | {f"{name}/": [name] for name in named_groups(report.learning)}
+    named = named_groups(report.summary.groups)
+    scopes = {"": list(report.learning)} | {f"{name}/": [name] for name in named if name in report.learning}
     for prefix, names in scopes.items():
         reports = [report.learning[name] for name in names]
         counts[f"{prefix}skipped_steps"] = sum(int(own.steps.skipped) for own in reports)

@@ -10,12 +10,13 @@ import jax
 
 from jaxrl.config.load import Source
 from jaxrl.config.runtime import describe_device, find_device, use_compilation_cache
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.envs.registry import config_and_env, make_env
-from jaxrl.errors import JaxrlError
+from jaxrl.envs.registry import config_and_env, open_worlds
+from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.storage import run_folder
-from jaxrl.storage.checkpoints import open_latest, saved_in, set_aside_newer
+from jaxrl.storage.checkpoints import Checkpoint, open_latest, saved_in, set_aside_newer
 from jaxrl.storage.metrics_log import read_metrics
+from jaxrl.storage.policies import stored_spaces
+from jaxrl.training.backends import trainer_for
 from jaxrl.training.display import figure, say
 from jaxrl.training.limits import check_memory
 from jaxrl.training.loop import Loop
@@ -71,18 +72,20 @@ def train(
     device = find_device(settings.platform)
     say(f"Training {settings.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
     use_compilation_cache()
-    with jax.default_device(device):
-        trainer = Trainer(JaxWorlds(make_env(settings, env), settings), settings)
-        check_memory(trainer, device)
-        with run_folder.hold(folder):
-            _train_in(folder, trainer, resume)
+    with jax.default_device(device), run_folder.hold(folder):
+        if not resume:
+            run_folder.refuse_to_overwrite(folder)
+        checkpoint = open_latest(folder) if saved_in(folder) else None
+        with open_worlds(settings, env, stored_spaces(checkpoint) if checkpoint else None) as worlds:
+            trainer = trainer_for(worlds, settings)
+            if not trainer.learning:
+                raise ConfigError("Every group is set to play at random, so there is nothing to train.")
+            check_memory(trainer, device, worlds.count)
+            _train(trainer, _resume(trainer, checkpoint) if checkpoint else begin(trainer), folder)
     return Run(folder.resolve())
 
 
-def _train_in(folder: Path, trainer: Trainer, resume: bool) -> None:
-    if not resume:
-        run_folder.refuse_to_overwrite(folder)
-    session = _resume(folder, trainer) if saved_in(folder) else begin(trainer)
+def _train(trainer: Trainer, session: Session, folder: Path) -> None:
     try:
         run_folder.write_config(folder, trainer.config)
         Loop(trainer, session, folder).run()
@@ -95,8 +98,7 @@ def _train_in(folder: Path, trainer: Trainer, resume: bool) -> None:
     say(f"Finished {session.progress.decisions:,} decisions, saved in {folder}.{note}")
 
 
-def _resume(folder: Path, trainer: Trainer) -> Session:
-    checkpoint = open_latest(folder)
+def _resume(trainer: Trainer, checkpoint: Checkpoint) -> Session:
     session = restore(trainer, checkpoint, say)
     set_aside_newer(checkpoint)
     progress = session.progress

@@ -1,5 +1,8 @@
-"""The compiled heart of a run: its state, and the step that plays a rollout and learns from it."""
+"""A run's state, and the step that every kind of world shares: learning from a rollout."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import jax
@@ -7,22 +10,24 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.policy.model import Weights, build_models
+from jaxrl.envs.registry import Worlds
+from jaxrl.errors import ConfigError
+from jaxrl.policy.model import Weights, build_models, learning
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learn import Carry, LearnReport, learn
 from jaxrl.ppo.optimizer import init_optimizer
 from jaxrl.ppo.update import Learner
-from jaxrl.rollout import device
 from jaxrl.rollout.summary import Summary, summarize
 from jaxrl.rollout.tally import Tally, count
+from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import Faults, any_fault
+from jaxrl.slots.spec import WorldSpec
 
 
 class Ongoing(struct.PyTreeNode):
     """The episodes in progress: the only part of a run that depends on the number of worlds and slots."""
 
-    play: device.PlayState
+    play: Any  # JAX worlds and their agents' memories; None for Python worlds
     carry: Carry
     tally: Tally
 
@@ -38,52 +43,84 @@ class RunState(struct.PyTreeNode):
 
 
 class Report(struct.PyTreeNode):
-    """The scalars that leave the device after an update."""
+    """The few numbers that leave the device after an update."""
 
     summary: Summary
     learning: dict[str, LearnReport]
+    teams: dict[str, jax.Array]  # [team] in which each group had members
     faults: Faults
 
 
-class Trainer:
-    """The static half of a run."""
+Advance = tuple[RunState, dict[str, Weights], Report]  # the weights are those that played the rollout
 
-    def __init__(self, worlds: JaxWorlds, config: Config) -> None:
+
+class Trainer(ABC):
+    """The static half of a run. Its subclasses differ only in how they come by a `Trajectory`."""
+
+    def __init__(self, worlds: Worlds, config: Config) -> None:
         self.worlds, self.config = worlds, config
-        self.models = build_models(worlds.spec, config)
-        self.ppo = {name: config.for_group(name).ppo for name in self.models}
         self.compilations = 0
-        self.init_learners = jax.jit(self._init_learners)
-        self.start_worlds = jax.jit(self._start_worlds)
-        self.step = jax.jit(self._step, donate_argnums=0)
+        self._fit(worlds.spec)
+        if worlds.spec.num_teams == 1:
+            self.check_teams({name: [True] for name in self.learning})
+
+    @abstractmethod
+    def start(self, key: jax.Array, update: int) -> Ongoing:
+        """Reset the worlds, for a run that has had `update` updates."""
+
+    @abstractmethod
+    def advance(self, state: RunState, decisions: int) -> Advance:
+        """Play a rollout and learn from it, `decisions` into the run. `state` is used up."""
+
+    def to_save(self, ongoing: Ongoing) -> Ongoing | None:
+        return None
+
+    def saved_types(self) -> Ongoing | None:
+        """The shapes and types of what `to_save` gives."""
+        return None
 
     def hypers(self, decisions: int) -> dict[str, Hyper]:
         return {name: Hyper.at(decisions / self.config.total_steps, ppo) for name, ppo in self.ppo.items()}
 
-    def _init_learners(self, key: jax.Array) -> dict[str, Learner]:
-        keys = jax.random.split(key, len(self.models))
-        weights = {name: model.init(key) for (name, model), key in zip(self.models.items(), keys, strict=True)}
-        return {name: Learner(own, init_optimizer(own.params)) for name, own in weights.items()}
+    def init_learners(self, key: jax.Array, names: Collection[str] | None = None) -> dict[str, Learner]:
+        models = {name: model for name, model in self.learning.items() if names is None or name in names}
 
-    def _start_worlds(self, key: jax.Array) -> tuple[Ongoing, Faults]:
-        spec, num_worlds = self.worlds.spec, self.config.env.num_envs
-        play, faults = device.start(self.worlds, self.models, key, num_worlds)
-        return Ongoing(
-            play, Carry.empty(self.models, num_worlds, spec.num_teams), Tally.zeros(spec, num_worlds)
-        ), faults
+        def init(key: jax.Array) -> dict[str, Learner]:
+            keys = jax.random.split(key, len(models))
+            weights = {name: model.init(key) for (name, model), key in zip(models.items(), keys, strict=True)}
+            return {name: Learner(own, init_optimizer(own.params)) for name, own in weights.items()}
 
-    def _step(self, state: RunState, hypers: dict[str, Hyper]) -> tuple[RunState, dict[str, Weights], Report]:
-        """The next state, the weights that played the rollout, and the report.
+        return jax.jit(init)(key)
 
-        After a fault the state comes back as it went in, so there is always a sound one to save.
-        """
+    def check_teams(self, teams: Mapping[str, Sequence[bool]] | Any) -> None:
+        """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
+        for one, other in combinations(self.learning, 2):
+            for key in ("gamma", "gae_lambda"):
+                mates = any(a and b for a, b in zip(teams[one], teams[other], strict=True))
+                if mates and getattr(self.ppo[one], key) != getattr(self.ppo[other], key):
+                    raise ConfigError(
+                        f"The groups '{one}' and '{other}' are in one team, so they must share ppo.{key}. "
+                        "Set it at the top level, or put them in different teams."
+                    )
+
+    def _fit(self, spec: WorldSpec) -> None:
+        self.spec = spec
+        self.models = build_models(spec, self.config)
+        self.learning = learning(self.models)
+        self.ppo = {name: self.config.for_group(name).ppo for name in self.learning}
+
+    def _no_episodes_yet(self, play: Any) -> Ongoing:
+        worlds = self.worlds.count
+        return Ongoing(play, Carry.empty(self.learning, worlds, self.spec.num_teams), Tally.zeros(self.spec, worlds))
+
+    def _digest(
+        self, state: RunState, trajectory: Trajectory, play: Any, faults: Faults, hypers: dict[str, Hyper]
+    ) -> Advance:
+        """After a fault the state comes back as it went in, so there is always a sound one to save."""
         self.compilations += 1  # this body runs only while JAX traces it
-        key, play_key, learn_key = jax.random.split(state.key, 3)
-        ongoing, length = state.ongoing, self.config.ppo.rollout_length
-        play, trajectory, faults = device.collect(
-            self.worlds, self.models, state.weights, ongoing.play, play_key, length
-        )
-        learners, carry, learning = learn(
+        key, _, learn_key = split_key(state.key)
+        ongoing = state.ongoing
+        learners, carry, learnt = learn(
             self.models, self.ppo, state.learners, trajectory, ongoing.carry, hypers, learn_key
         )
         tally, sums = count(ongoing.tally, trajectory)
@@ -91,8 +128,14 @@ class Trainer:
         carry, tally = jax.tree.map(_finite, (carry, tally))
         stepped = RunState(key, learners, Ongoing(play, carry, tally))
         kept = jax.lax.cond(any_fault(faults), lambda: state, lambda: stepped)
-        return kept, state.weights, Report(summarize(trajectory, sums), learning, faults)
+        teams = {name: own.teams.any((0, 1)) for name, own in sums.groups.items()}
+        return kept, state.weights, Report(summarize(trajectory, sums), learnt, teams, faults)
 
 
-def _finite(array: jax.Array) -> Any:
+def split_key(key: jax.Array) -> Any:
+    """The keys for the next update, for this one's rollout, and for its learning."""
+    return jax.random.split(key, 3)
+
+
+def _finite(array: jax.Array) -> jax.Array:
     return jnp.nan_to_num(array) if jnp.issubdtype(array.dtype, jnp.floating) else array

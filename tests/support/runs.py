@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxrl.cli import main
-from jaxrl.config.load import flatten
+from jaxrl.config.values import flatten
 from jaxrl.storage.checkpoints import open_latest
 
 ROOT = Path(__file__).parents[2]

@@ -1,0 +1,3 @@
+total_steps: 300k
+env:
+  id: gymnasium:CartPole-v1

@@ -1,0 +1,9 @@
+# Needs: pip install mpe2
+total_steps: 600k
+env:
+  id: mpe2.simple_spread_v3:parallel_env
+  num_envs: 16
+  workers: 2
+ppo:
+  minibatch_size: 512
+  gamma: 0.9  # an episode lasts 25 ticks

@@ -1,0 +1,62 @@
+"""Code that a config names, as `FILE.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxrl.errors import ConfigError, suggest, users_code
+
+
+def pin(reference: Any, folders: Iterable[Path]) -> Any:
+    """Make a file's path absolute, from the first of `folders` that has it, so that a run opens from anywhere."""
+    file, _, name = str(reference).rpartition(":")
+    paths = (folder / Path(file).expanduser() for folder in folders) if file.endswith(".py") else ()
+    return next((f"{path.resolve()}:{name}" for path in paths if path.is_file()), reference)
+
+
+def resolve(reference: str, other_prefixes: Iterable[str] = ()) -> Any:
+    """`other_prefixes` are offered when there is no such module."""
+    where, _, name = reference.rpartition(":")
+    module = _import_file(Path(where)) if where.endswith(".py") else import_module(where, other_prefixes)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise ConfigError(f"{where} has no '{name}'. {suggest(name, own)}")
+    return getattr(module, name)
+
+
+def import_module(name: str, alternatives: Iterable[str] = ()) -> ModuleType:
+    _make_importable(Path.cwd())
+    try:
+        with users_code():
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and something that it imports is not
+        advice = suggest(name, alternatives) if alternatives else ""
+        raise ConfigError(f"there is no module '{name}'. {advice}".strip()) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        beside = [str(file) for file in path.parent.glob("*.py")]
+        raise ConfigError(f"there is no file {path}. {suggest(path, beside) if beside else ''}".strip())
+    path = path.resolve()
+    # Not the file's own name: a game called random.py must not replace that module.
+    name = f"_jaxrl_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _make_importable(path.parent)
+    with users_code():
+        spec.loader.exec_module(module)
+    return module
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

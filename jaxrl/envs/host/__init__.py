@@ -1,0 +1,1 @@
+"""Ordinary Python environments: adapters, the slot table, and worker processes."""

@@ -1,0 +1,108 @@
+"""How many slots host worlds get, in which groups, and how that grows."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import gymnasium
+from gymnasium import spaces
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.host.source import Agent, World
+from jaxrl.envs.naming import Spaces, group_agents, group_of
+from jaxrl.errors import ContractError
+from jaxrl.slots.single import MASK_KEY
+from jaxrl.slots.spec import GroupSpec, WorldSpec
+
+MOST_GROUPS = 32  # each has its own network, and each new one recompiles the update
+_TRUSTED_DECLARATION = 64  # a longer `possible_agents` may list ids that are never alive together
+_EMPTY_TICKS = 1000
+
+
+@dataclass(frozen=True)
+class Need:
+    """Room that one world has run out of, in the group of `agent`."""
+
+    agent: Agent
+    spaces: Spaces
+    slots: int = 1
+    entities: int = 1
+
+
+def usable_spaces(world: World, agent: Agent) -> Spaces:
+    observation, action = world.spaces(agent)
+    for name, space in (("observation_space", observation), ("action_space", action)):
+        if not isinstance(space, gymnasium.Space):
+            raise ContractError(f"{name} of {agent!r} must be a gymnasium space, not a {type(space).__name__}.")
+    return _without_mask_and_text(observation), action
+
+
+def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:
+    """The groups seen at a reset of `probe`, and those that it declares. `known` ones keep their names."""
+    present = _first_agents(probe, config.seed)
+    declared = list(islice(probe.declared_agents(), 1024))
+    agents = {agent: usable_spaces(probe, agent) for agent in [*declared, *present]}
+    if not any(own in known.values() for own in agents.values()):
+        known = {}  # it is another world altogether, which is for the caller to refuse
+    groups = group_agents(agents, config, known)
+    living, listed = (Counter(groups[agent] for agent in dict.fromkeys(some)) for some in (present, agents))
+    specs = {}
+    for name, own in {**known, **{groups[agent]: own for agent, own in agents.items()}}.items():
+        expected = listed[name] if listed[name] <= max(_TRUSTED_DECLARATION, 2 * living[name]) else 2 * living[name]
+        slots = config.env.capacity if config.env.capacity and len(listed) == 1 else max(expected, 1)
+        specs[name] = GroupSpec(name, min(slots, config.env.capacity or slots), *own)
+    return _spec_of(specs, config)
+
+
+def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSpec:
+    """Sizes at least double, so that recompiling stays rare."""
+    groups = dict(spec.groups)
+    for need in needs:
+        name = group_of(need.agent, need.spaces, spaces_by_group(groups), config)
+        group = groups.get(name) or GroupSpec(name, 1, *need.spaces)
+        slots = _doubled(group.capacity, need.slots)
+        entities = _doubled(group.max_entities, need.entities)
+        groups[name] = replace(group, capacity=min(slots, config.env.capacity or slots), max_entities=entities)
+    return _spec_of(groups, config)
+
+
+def spaces_by_group(groups: Mapping[str, GroupSpec]) -> dict[str, Spaces]:
+    return {name: (group.observation_space, group.action_space) for name, group in groups.items()}
+
+
+def _spec_of(groups: dict[str, GroupSpec], config: Config) -> WorldSpec:
+    if len(groups) > MOST_GROUPS:
+        raise ContractError(
+            f"The agents have more than {MOST_GROUPS} different pairs of spaces, and each needs its own policy. "
+            "Pad their observations to a few common sizes, and mask the actions that some lack."
+        )
+    return WorldSpec(groups, max(1, len(config.env.teams)))
+
+
+def _doubled(size: int, needed: int) -> int:
+    while size < needed:
+        size *= 2
+    return size
+
+
+def _first_agents(probe: World, seed: int) -> list[Agent]:
+    """A world may begin empty. If it also declares no one, it is run until someone appears."""
+    report = probe.reset(seed)
+    for _ in range(_EMPTY_TICKS):
+        if report.acting or report.waiting or any(True for _ in probe.declared_agents()):
+            return [*report.acting, *report.waiting]
+        report = probe.reset(None) if report.done else probe.step({})
+    raise ContractError(f"No agent appeared in {_EMPTY_TICKS} ticks, and the environment has no possible_agents.")
+
+
+def _without_mask_and_text(space: gymnasium.Space, top: bool = True) -> gymnasium.Space:
+    """A mask is not an input, and the policy reads no text, such as MiniGrid's mission."""
+    if not isinstance(space, spaces.Dict):
+        return space
+    kept = {
+        key: _without_mask_and_text(part, top=False)
+        for key, part in space.spaces.items()
+        if not (top and key == MASK_KEY) and not (part.dtype is not None and part.dtype.kind == "U")
+    }
+    return spaces.Dict(kept)

@@ -1,0 +1,152 @@
+"""PettingZoo's parallel and turn-based (AEC) environments, and any that are shaped like them."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxrl.config.references import import_module
+from jaxrl.envs.host.source import Agent, Report, World, unpack
+from jaxrl.envs.naming import Spaces
+from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
+from jaxrl.slots.single import mask_in
+
+ALL = "__all__"  # in terminations or truncations, it says outright whether the episode is over
+
+
+def factory(name: str) -> Callable[..., Any]:
+    """`name` is a registered id, with or without its family, or a module. The parallel form is preferred."""
+    pettingzoo = import_extra("pettingzoo", "'pettingzoo>=1.28'")
+    for form, registry in (("parallel", pettingzoo.parallel_registry), ("aec", pettingzoo.aec_registry)):
+        for env_id in registry:
+            if _plain(name) in (_plain(env_id), _plain(env_id.rpartition("/")[2])):
+                return lambda _form=form, _id=env_id, **kwargs: _make(pettingzoo, _form, _id, kwargs)
+    if "." not in name:
+        known = [_plain(env_id.rpartition("/")[2]) for env_id in pettingzoo.aec_registry]
+        raise ConfigError(f"PettingZoo has no environment '{name}'. {suggest(name, known)}")
+    module = import_module(name)
+    if not hasattr(module, "parallel_env") and not hasattr(module, "env"):
+        raise ConfigError(f"{name} has neither `parallel_env` nor `env`.")
+    return getattr(module, "parallel_env", None) or module.env
+
+
+def _plain(env_id: str) -> str:
+    return env_id.removeprefix("pettingzoo.").replace(".", "/").replace("-v", "_v")
+
+
+def _make(pettingzoo: Any, form: str, env_id: str, kwargs: dict[str, Any]) -> Any:
+    try:
+        return pettingzoo.make(form, env_id, **kwargs)
+    except pettingzoo.env_registry.exceptions.FailedToImport as error:
+        family = env_id.partition("/")[0]
+        raise ConfigError(
+            f"{env_id} needs more: {error.__cause__}. Install it: pip install 'pettingzoo[{family}]'"
+        ) from None
+
+
+class _AgentsWorld(World):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._action_masks = getattr(getattr(env, "unwrapped", env), "action_masks", None)
+        self._masks_take_agent = callable(self._action_masks) and bool(inspect.signature(self._action_masks).parameters)
+
+    def spaces(self, agent: Agent) -> Spaces:
+        return self.env.observation_space(agent), self.env.action_space(agent)
+
+    def declared_agents(self) -> Iterable[Agent]:
+        return getattr(self.env, "possible_agents", None) or ()
+
+    def _view(self, agent: Agent, obs: Any, info: Any) -> tuple[Any, Any]:
+        mask = mask_in(obs, info)
+        if mask is None and callable(self._action_masks):
+            mask = self._action_masks(agent) if self._masks_take_agent else self._action_masks()
+            mask = mask[agent] if isinstance(mask, Mapping) and agent in mask else mask
+        return obs, mask
+
+
+class _Actions(dict):
+    """An environment that still lists an ended agent may look up its action. It gets one, which is no decision."""
+
+    def __init__(self, actions: dict[Agent, Any], env: Any) -> None:
+        super().__init__(actions)
+        self._env = env
+
+    def __missing__(self, agent: Agent) -> Any:
+        if agent not in self._env.agents:
+            raise KeyError(agent)
+        space = self._env.action_space(agent)
+        space.seed(0)
+        return space.sample()
+
+
+class ParallelWorld(_AgentsWorld):
+    def reset(self, seed: int | None) -> Report:
+        obs, infos = unpack(self.env.reset(seed=seed), "reset", "observations, infos")
+        return self._report(obs, {}, {}, {}, infos)
+
+    def step(self, actions: dict[Agent, Any]) -> Report:
+        result = self.env.step(_Actions(actions, self.env))
+        obs, rewards, died, cut, infos = unpack(
+            result, "step", "observations, rewards, terminations, truncations, infos"
+        )
+        report = self._report(obs, rewards, died, cut, infos)
+        if ALL in died or ALL in cut:
+            report.done, report.cut = bool(died.get(ALL) or cut.get(ALL)), not died.get(ALL)
+        else:
+            report.done = not report.acting and not report.waiting
+        return report
+
+    def _report(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Report:
+        for name, value in dict(
+            observations=obs, rewards=rewards, terminations=terminations, truncations=truncations
+        ).items():  # noqa: C408
+            if not isinstance(value, Mapping):
+                raise ContractError(f"{name} must be a dict by agent, not a {type(value).__name__}.")
+        died = {agent for agent, flag in terminations.items() if flag}
+        truncated = {agent: obs.get(agent) for agent, flag in truncations.items() if flag and agent not in died}
+        living = [agent for agent in self.env.agents if agent not in died and agent not in truncated]
+        infos = infos or {}
+        acting = {agent: self._view(agent, obs[agent], infos.get(agent)) for agent in living if agent in obs}
+        waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()
+        return Report(acting, waiting, rewards, died, truncated)
+
+
+class AecWorld(_AgentsWorld):
+    """A tick is one agent's move. The turns on which the ended are only shown out take no tick."""
+
+    def reset(self, seed: int | None) -> Report:
+        self.env.reset(seed=seed)
+        report = self._report({})
+        report.done = False
+        return report
+
+    def step(self, actions: dict[Agent, Any]) -> Report:
+        if not actions:  # everyone had ended by the time that the reset returned
+            return Report(done=True)
+        (action,) = actions.values()
+        self.env.step(action)
+        return self._report(dict(self.env.rewards))
+
+    def observe(self, agent: Agent) -> Any:
+        return self.env.observe(agent)
+
+    def _report(self, rewards: dict[Agent, Any]) -> Report:
+        env = self.env
+        died: set[Agent] = set()
+        truncated: dict[Agent, Any] = {}
+        for _ in range(2 * len(env.agents) + 1):  # bounded, for an environment that never removes the ended
+            ended = [agent for agent in env.agents if env.terminations.get(agent) or env.truncations.get(agent)]
+            died.update(agent for agent in ended if env.terminations.get(agent))
+            # Copied, because the environment may build every observation in the same array.
+            truncated |= {a: copy.deepcopy(env.observe(a)) for a in ended if a not in died and a not in truncated}
+            if not env.agents or env.agent_selection not in ended:
+                break
+            env.step(None)
+        living = [agent for agent in env.agents if not (env.terminations.get(agent) or env.truncations.get(agent))]
+        if not living:
+            return Report(rewards=rewards, died=died, truncated=truncated, done=True)
+        mover = env.agent_selection
+        if mover not in living:
+            raise ContractError(f"agent_selection stays on {mover!r}, which has ended or is not in `agents`.")
+        acting = {mover: self._view(mover, env.observe(mover), env.infos.get(mover))}
+        return Report(acting, dict.fromkeys(agent for agent in living if agent != mover), rewards, died, truncated)

@@ -1,0 +1,102 @@
+"""The trainer's handle on one worker process."""
+
+import multiprocessing
+import pickle
+import signal
+import sys
+from collections import deque
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from jaxrl.envs.host import worker
+from jaxrl.envs.host.layout import Need
+from jaxrl.errors import JaxrlError, warn, with_remote_traceback
+
+_START_SECONDS = 300  # on top of the timeout, for imports and for building the worlds
+_CLOSE_SECONDS = 5
+
+
+class WorkerLost(Exception):
+    """The message says how."""
+
+
+class Remote:
+    def __init__(self, recipe: bytes, shares: list[range], num_worlds: int) -> None:
+        self.owed: deque[int] = deque()  # the lanes of the commands that it has yet to finish
+        self.need: Need | None = None  # it is waiting for this room
+        self._has_answered = False
+        context = multiprocessing.get_context("spawn")  # JAX's threads make forking unsafe
+        self._connection, theirs = context.Pipe()
+        quiet = sys.stdout is sys.stderr  # standard output is promised to a result
+        self._process = context.Process(target=worker.main, args=(theirs, recipe, shares, num_worlds, quiet))
+        # Spawning would run the user's script again, and so need a `__main__` guard. The recipe has all it takes.
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            self._process.start()
+        finally:
+            sys.modules["__main__"] = main
+        theirs.close()
+
+    def step(self, lane: int) -> None:
+        self.owed.append(lane)
+        self._send(bytes([lane]))
+
+    def reset(self, lane: int, stream: list[int]) -> None:
+        self.owed.append(lane)
+        self._send(cloudpickle.dumps(("reset", lane, stream)))
+
+    def bind(self, spec: Any, block_name: str) -> None:
+        self.need = None
+        self._send(cloudpickle.dumps(("bind", spec, block_name)))
+
+    def listen(self, timeout: float, warned: set[str]) -> None:
+        """Take in one message. An exception in the worker is raised here."""
+        try:
+            if not self._connection.poll(timeout + (0 if self._has_answered else _START_SECONDS)):
+                raise WorkerLost(f"gave no answer for {timeout:g} s (env.worker_timeout)")
+            data = self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise WorkerLost(self._how_it_ended()) from None
+        if data == worker.DONE:
+            self.owed.popleft()
+            self._has_answered = True
+            return
+        match pickle.loads(data):
+            case ("need", need):
+                self.need = need
+            case ("warn", message):
+                warn(message, warned)
+            case ("error", pickled, text):
+                raise _rebuilt(pickled, text)
+
+    def ask_to_close(self) -> None:
+        self._send(cloudpickle.dumps(("close",)))
+
+    def end(self, wait: bool) -> None:
+        if wait and self.need is None:
+            self._process.join(_CLOSE_SECONDS)
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+    def _send(self, data: bytes) -> None:
+        with suppress(OSError):  # that it is gone shows at the next `listen`
+            self._connection.send_bytes(data)
+
+    def _how_it_ended(self) -> str:
+        self._process.join(_CLOSE_SECONDS)
+        code = self._process.exitcode
+        if code is not None and code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with status {code}"
+
+
+def _rebuilt(pickled: bytes, text: str) -> Exception:
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        error = RuntimeError(text.splitlines()[-1])
+    return error if isinstance(error, JaxrlError) else with_remote_traceback(error, text)

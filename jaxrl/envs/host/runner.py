@@ -1,0 +1,80 @@
+"""Stepping some of the worlds, in the trainer's process or in a worker."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.host.exchange import Exchange
+from jaxrl.envs.host.source import Source
+from jaxrl.envs.host.table import Host, SlotTable
+from jaxrl.errors import users_code
+from jaxrl.slots.faults import BLOCKED
+from jaxrl.slots.single import breaches
+from jaxrl.slots.spec import GroupSpec, WorldSpec
+
+
+class Runner:
+    """`shares` holds, for each lane, the numbers of the worlds that this runner steps. `source` has them in order."""
+
+    def __init__(self, source: Source, shares: Sequence[range], config: Config, host: Host) -> None:
+        self._source, self._shares, self._config = source, shares, config
+        numbers = [number for share in shares for number in share]
+        self.tables = [SlotTable(world, n, config, host) for world, n in zip(source.worlds, numbers, strict=True)]
+        ends = np.cumsum([len(share) for share in shares]).tolist()
+        self._local = [range(end - len(share), end) for share, end in zip(shares, ends, strict=True)]
+
+    def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
+        self._spec, self._exchange = spec, exchange
+        for table in self.tables:
+            table.bind(spec, exchange)
+        tick = exchange.tick
+        passing = [
+            (v.unblocked, v.presence.acting, v.presence.born, v.presence.birth_reward) for v in tick.views.values()
+        ]
+        self._passing = jax.tree.leaves((passing, tick.outcomes, tick.world))  # what holds for one tick only
+
+    def reset(self, lane: int, stream: Sequence[int]) -> None:
+        """Start the lane's worlds. Each one's seed depends on `stream` and its number, and not on who runs it."""
+        for array in jax.tree.leaves(self._exchange.tick):
+            array[self._rows(lane)] = 0
+        with users_code():
+            for index, number in zip(self._local[lane], self._shares[lane], strict=True):
+                seed = np.random.SeedSequence([*stream, number]).generate_state(1)[0]
+                self.tables[index].reset(int(seed >> 1))
+        self._check(lane)
+
+    def step(self, lane: int) -> None:
+        rows, local = self._rows(lane), self._local[lane]
+        tables = self.tables[local.start : local.stop]
+        actions = [table.actions() for table in tables]
+        for array in self._passing:
+            array[rows] = 0
+        with users_code():
+            for table, report in zip(tables, self._source.step(local, actions), strict=True):
+                table.advance(report)
+        self._check(lane)
+
+    def _rows(self, lane: int) -> slice:
+        return slice(self._shares[lane].start, self._shares[lane].stop)
+
+    def _check(self, lane: int) -> None:
+        """All of a lane's observations and masks at once, which is much faster than agent by agent."""
+        rows = self._rows(lane)
+        for name, group in self._spec.groups.items():
+            view = self._exchange.tick.views[name]
+            acting = view.presence.acting[rows]
+            for message, flags in breaches(group, {part: array[rows][acting] for part, array in view.obs.items()}):
+                self._refuse(lane, group, np.argwhere(acting)[flags.argmax()], message)
+            mask = view.mask[rows]
+            blocked = group.actions.blocked_branches(mask, np) & acting[..., None]
+            if blocked.any():
+                if self._config.env.on_empty_mask != "allow":
+                    *place, branch = np.argwhere(blocked)[0]
+                    self._refuse(lane, group, place, BLOCKED.format(index=branch))
+                mask[:], view.unblocked[rows] = group.actions.unblock(mask, blocked), blocked.any(-1)
+
+    def _refuse(self, lane: int, group: GroupSpec, place: Sequence[int], message: str) -> None:
+        table = self.tables[self._local[lane][place[0]]]
+        raise table.fault(table.agent_in(group.name, place[1]), message)

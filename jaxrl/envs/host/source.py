@@ -1,0 +1,77 @@
+"""What every adapter of a Python environment provides: reports by agent id, with no slots in sight."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrl.envs.naming import Spaces
+from jaxrl.errors import ContractError
+
+Agent = Hashable
+
+
+@dataclass(slots=True)
+class Report:
+    """One world after a reset or a tick. Its arrays may be overwritten by the next call on any world.
+
+    An id that is both in `died` or `truncated` and in `acting` or `waiting` has ended one life and begun
+    another; its reward is the old life's. A living agent that is in none of the four has vanished.
+    """
+
+    acting: Mapping[Agent, tuple[Any, Any]] = field(default_factory=dict)  # observation, and mask or None
+    waiting: Collection[Agent] = ()
+    rewards: Mapping[Agent, Any] = field(default_factory=dict)
+    died: Collection[Agent] = ()
+    truncated: Mapping[Agent, Any] = field(default_factory=dict)  # the final observation; None = the last one seen
+    done: bool = False
+    cut: bool = False  # at `done`, those still living are truncated and do not die
+
+
+class World(ABC):
+    """One copy of an environment."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> Report: ...
+
+    @abstractmethod
+    def step(self, actions: dict[Agent, Any]) -> Report:
+        """`actions` has an entry for exactly those who were last reported as acting."""
+
+    @abstractmethod
+    def spaces(self, agent: Agent) -> Spaces: ...
+
+    def declared_agents(self) -> Iterable[Agent]:
+        """Ids that may appear. It is only a hint, to size the slots by."""
+        return ()
+
+    def observe(self, agent: Agent) -> Any:
+        """What a waiting agent sees now, if the environment can say so."""
+        return None
+
+
+class Source:
+    """Several worlds. A vectorised environment overrides `step` to advance them all at once."""
+
+    def __init__(self, worlds: Sequence[World]) -> None:
+        self.worlds = worlds
+
+    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[Report]:
+        """Lazily, so that each report is read before the next world can write over it."""
+        return (self.worlds[index].step(own) for index, own in zip(indices, actions, strict=True))
+
+    def close(self) -> None:
+        for env in {id(world.env): world.env for world in self.worlds}.values():
+            if hasattr(env, "close"):
+                env.close()
+
+
+def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
+    """`result`, if it is a tuple with one entry for each of the comma-separated `names`."""
+    if not isinstance(result, tuple) or len(result) != names.count(",") + 1:
+        sent = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+        raise ContractError(f"{method} must return ({names}), but it returned {sent}.")
+    return result

@@ -1,0 +1,217 @@
+"""The slot table: the only place in the trainer that knows agents by id."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.host.exchange import Exchange
+from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
+from jaxrl.envs.host.seats import Seats
+from jaxrl.envs.host.source import Agent, Report, World
+from jaxrl.envs.naming import group_of, pattern_group, team_of
+from jaxrl.errors import ContractError
+from jaxrl.slots.faults import NOT_FINITE
+from jaxrl.slots.single import check_parts
+from jaxrl.slots.spec import WorldSpec
+
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+_VANISHED = (
+    "An agent left `agents` with neither its termination nor its truncation set. Such lives are truncated at "
+    "their last observation; set one of the two to say how they ended."
+)
+
+
+class Host(Protocol):
+    """What a table needs from the process that it runs in."""
+
+    spec: WorldSpec
+
+    def make_room(self, need: Need) -> None:
+        """Return once `spec` has grown and every table is bound to the new exchange."""
+
+    def warn(self, message: str) -> None: ...
+
+
+class Seat(NamedTuple):
+    seats: Seats
+    slot: int
+    team: int
+
+
+class SlotTable:
+    """Writes one world's reports into its row of the exchange, whose outcomes the caller has cleared.
+
+    Every ending frees its slot at once, and an id that comes back is a new life.
+    """
+
+    def __init__(self, world: World, index: int, config: Config, host: Host) -> None:
+        self.world, self.index, self._config, self._host = world, index, config, host
+        self.living: dict[Agent, Seat] = {}
+        self.ticks = 0
+        self._acting: list[tuple[Agent, Seat]] = []
+        self._groups: dict[str, Seats] = {}
+        self._group_cache: dict[Any, tuple[str, Any]] = {}
+
+    def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
+        self._outcome = exchange.tick.world
+        for name, group in spec.groups.items():
+            self._groups.setdefault(name, Seats()).bind(group, exchange, self.index)
+
+    def actions(self) -> dict[Agent, Any]:
+        return {agent: seats.group.actions.pick(seats.actions, slot) for agent, (seats, slot, _) in self._acting}
+
+    def reset(self, seed: int | None) -> None:
+        self.ticks = 0
+        self._seat_the_living(self.world.reset(seed), {})
+
+    def advance(self, report: Report) -> None:
+        """Record a tick, and reset the world if that ended its episode."""
+        self.ticks += 1
+        unclaimed = self._pay(report.rewards)
+        cut_teams = self._end_lives(report)
+        limit = self._config.env.max_episode_ticks
+        timed_out = not report.done and limit is not None and self.ticks >= limit
+        if report.done or timed_out:
+            self._end_episode(report, timed_out, cut_teams)
+            self.reset(None)
+        else:
+            self._seat_the_living(report, unclaimed)
+        if unclaimed and not self._config.env.shared_reward:
+            self._outcome.stray_reward[self.index] = sum(unclaimed.values())
+
+    def fault(self, agent: Agent, message: str) -> ContractError:
+        return ContractError(f"World {self.index}, agent {agent!r}, tick {self.ticks} of its episode: {message}")
+
+    def agent_in(self, group: str, slot: int) -> Agent:
+        return next(agent for agent, seat in self.living.items() if seat[:2] == (self._groups[group], slot))
+
+    def _pay(self, rewards: Any) -> dict[Agent, float]:
+        """Returns the rewards of those who hold no slot: the newborn, and the long dead."""
+        unclaimed = {}
+        shared: dict[int, list[float]] = {}
+        for agent, given in rewards.items():
+            reward = self._number(agent, given)
+            if (seat := self.living.get(agent)) is None:
+                unclaimed[agent] = reward
+            elif self._config.env.shared_reward:
+                shared.setdefault(seat.team, []).append(reward)
+            else:
+                seat.seats.outcome.reward[seat.slot] = reward
+        for team, reported in shared.items():
+            self._outcome.team_reward[self.index, team] = math.fsum(reported) / len(reported)
+        return unclaimed
+
+    def _number(self, agent: Agent, given: Any) -> float:
+        try:
+            reward = float(given.item() if isinstance(given, np.ndarray) else given)
+        except (TypeError, ValueError):
+            raise self.fault(agent, f"reward must be one number, not {given!r:.60}.") from None
+        if not abs(reward) <= _LARGEST_REWARD:
+            raise self.fault(agent, NOT_FINITE.format(field="reward"))
+        return reward
+
+    def _end_lives(self, report: Report) -> set[int]:
+        """Returns the teams that had a member truncated."""
+        for agent in report.died:
+            if agent in self.living:
+                self._end(agent)
+        cut = {agent: obs for agent, obs in report.truncated.items() if agent in self.living}
+        for agent in self.living:
+            if agent not in report.acting and agent not in report.waiting and agent not in cut:
+                self._host.warn(_VANISHED)
+                cut[agent] = None
+        return {self._truncate(agent, obs) for agent, obs in cut.items()}
+
+    def _end_episode(self, report: Report, timed_out: bool, cut_teams: set[int]) -> None:
+        cut = timed_out or report.cut
+        was_cut = cut or bool(cut_teams)
+        surviving_teams = cut_teams | {seat.team for seat in self.living.values()}
+        # Those acting come first: asking what another sees may write over their observation.
+        for agent in sorted(self.living, key=lambda agent: agent not in report.acting):
+            if cut:
+                self._truncate(agent, report.acting[agent][0] if agent in report.acting else self.world.observe(agent))
+            else:
+                self._end(agent)
+        outcome, row = self._outcome, self.index
+        outcome.done[row], outcome.timed_out[row], outcome.team_done[row] = True, timed_out, True
+        if was_cut:
+            outcome.team_cut[row] = [team not in surviving_teams for team in range(self._host.spec.num_teams)]
+
+    def _end(self, agent: Agent) -> None:
+        seats, slot, _ = self.living.pop(agent)
+        seats.outcome.ended[slot], seats.presence.alive[slot], seats.presence.team[slot] = True, False, 0
+        seats.release(slot)
+
+    def _truncate(self, agent: Agent, obs: Any) -> int:
+        seats, slot, team = self.living[agent]
+        if obs is None:
+            for name, last in seats.obs.items():
+                seats.final_obs[name][slot] = last[slot]
+        else:
+            parts = self._read(agent, seats, obs)
+            self._guard(agent, check_parts, seats.group, parts, "the final ")
+            seats.write(seats.final_obs, slot, parts)
+        seats.outcome.truncated[slot] = True
+        self._end(agent)
+        return team
+
+    def _seat_the_living(self, report: Report, unclaimed: dict[Agent, float]) -> None:
+        self._acting = []
+        for agent, (obs, mask) in report.acting.items():
+            seat = self.living.get(agent) or self._seat(agent, unclaimed.pop(agent, 0.0))
+            seats, slot, _ = seat
+            parts = self._read(agent, seats, obs)
+            seats.write(seats.obs, slot, parts)
+            self._guard(agent, seats.write_mask, slot, mask)
+            seats.presence.acting[slot] = True
+            self._acting.append((agent, seat))
+        for agent in report.waiting:
+            if agent not in self.living:
+                seats, slot, _ = self._seat(agent, unclaimed.pop(agent, 0.0))
+                for last in seats.obs.values():
+                    last[slot] = 0  # not the previous occupant's
+
+    def _seat(self, agent: Agent, birth_reward: float) -> Seat:
+        limit = self._config.env.capacity
+        if limit is not None and len(self.living) >= limit:
+            raise self.fault(agent, f"there is no slot for it, as env.capacity is {limit}. Raise or unset that.")
+        seats = self._seats_of(agent)
+        if seats.is_full:
+            self._host.make_room(Need(agent, usable_spaces(self.world, agent), slots=seats.group.capacity + 1))
+        seat = self.living[agent] = Seat(seats, seats.take(), team_of(agent, self._config))
+        presence, slot = seats.presence, seat.slot
+        presence.alive[slot] = presence.born[slot] = True
+        presence.birth_reward[slot], presence.team[slot] = birth_reward, seat.team
+        return seat
+
+    def _seats_of(self, agent: Agent) -> Seats:
+        """Comparing spaces is slow, so the answer is kept for as long as they are the same objects."""
+        given = self.world.spaces(agent)
+        key = (pattern_group(agent, self._config), *map(id, given))
+        if key not in self._group_cache:
+            own = usable_spaces(self.world, agent)
+            while (
+                name := group_of(agent, own, spaces_by_group(self._host.spec.groups), self._config)
+            ) not in self._groups:
+                self._host.make_room(Need(agent, own))
+            if len(self._group_cache) >= 256:
+                self._group_cache.clear()
+            self._group_cache[key] = name, given  # holding them keeps their ids from being reused
+        return self._groups[self._group_cache[key][0]]
+
+    def _read(self, agent: Agent, seats: Seats, obs: Any) -> dict[str, np.ndarray]:
+        parts = self._guard(agent, seats.read, obs)
+        for name in seats.group.sequences:
+            if len(parts[name]) > seats.group.max_entities:
+                own = (seats.group.observation_space, seats.group.action_space)
+                self._host.make_room(Need(agent, own, entities=len(parts[name])))
+        return parts
+
+    def _guard(self, agent: Agent, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except ContractError as error:
+            raise self.fault(agent, str(error)) from None

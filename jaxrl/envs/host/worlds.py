@@ -1,0 +1,194 @@
+"""Many worlds of one Python environment, in this process or in workers.
+
+The worlds are split into lanes. The collector writes a lane's actions into `exchange`, calls `send`, and
+later `receive`. With workers there are two lanes, so one can step while the policy runs on the other.
+"""
+
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.host.exchange import exchange_size, map_exchange
+from jaxrl.envs.host.layout import Need, with_room
+from jaxrl.envs.host.recipe import Recipe, pickled
+from jaxrl.envs.host.remote import Remote, WorkerLost
+from jaxrl.envs.host.runner import Runner
+from jaxrl.envs.host.shared import Block, new_block
+from jaxrl.envs.host.source import Source
+from jaxrl.errors import JaxrlError, users_code, warn
+from jaxrl.slots.growth import transplant
+from jaxrl.slots.spec import WorldSpec
+
+_RESTART_WINDOW_SECONDS = 3600
+
+
+class HostWorlds(ABC):
+    """`spec` and `exchange` are replaced, with their contents kept, whenever the worlds need more room."""
+
+    stat_names: tuple[str, ...] = ()
+    lanes: list[range]
+
+    def __init__(self, spec: WorldSpec, count: int, config: Config) -> None:
+        self.spec, self.count, self._config = spec, count, config
+        self.exchange: Any = None
+        self._warned: set[str] = set()
+
+    @abstractmethod
+    def start(self, stream: Sequence[int]) -> None:
+        """Build and reset the worlds, with seeds drawn from `stream`."""
+
+    @abstractmethod
+    def send(self, lane: int) -> None: ...
+
+    @abstractmethod
+    def receive(self, lane: int) -> list[int]:
+        """Wait for the lane's tick. Returns the worlds that were lost on the way, and have started afresh."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _move_to(self, spec: WorldSpec, memory: Any) -> None:
+        self.spec, self.exchange = spec, transplant(self.exchange, map_exchange(spec, self.count, memory))
+
+
+class LocalWorlds(HostWorlds):
+    """`source` is given for an environment that cannot be built again."""
+
+    def __init__(self, spec: WorldSpec, count: int, recipe: Recipe, source: Source | None = None) -> None:
+        super().__init__(spec, count, recipe.config)
+        self.lanes = [range(count)]
+        self._recipe, self._source = recipe, source
+
+    def start(self, stream: Sequence[int]) -> None:
+        self._source = self._source or self._recipe.build(self.count)
+        self.runner = Runner(self._source, self.lanes, self._config, self)
+        self._allocate(self.spec)
+        self.runner.reset(0, [*stream, 0])
+
+    def send(self, lane: int) -> None:
+        self.runner.step(lane)
+
+    def receive(self, lane: int) -> list[int]:
+        return []
+
+    def close(self) -> None:
+        source, self._source = self._source, None
+        if source is not None and self._recipe.factory is not None:  # what the user made is theirs to close
+            with users_code():
+                source.close()
+
+    def make_room(self, need: Need) -> None:
+        self._allocate(with_room(self.spec, [need], self._config))
+
+    def warn(self, message: str) -> None:
+        warn(message, self._warned)
+
+    def _allocate(self, spec: WorldSpec) -> None:
+        self._move_to(spec, bytearray(exchange_size(spec, self.count)))
+        self.runner.bind(spec, self.exchange)
+
+
+class PooledWorlds(HostWorlds):
+    """Each worker has a share of each lane. One that dies or hangs is replaced."""
+
+    def __init__(self, spec: WorldSpec, count: int, recipe: Recipe) -> None:
+        super().__init__(spec, count, recipe.config)
+        workers = min(recipe.config.env.workers, count)
+        self.lanes = _split(range(count), min(2, count // workers))
+        self._shares = [list(own) for own in zip(*(_split(lane, workers) for lane in self.lanes), strict=True)]
+        self._recipe = pickled(
+            recipe, "The environment cannot be sent to workers", "Set env.workers=0, or use FILE.py:factory"
+        )
+        self._remotes: list[Remote] = []
+        self._blocks: list[Block] = []  # all stay until the end: a worker may still be about to open an old one
+        self._unstarted = [set(range(len(self.lanes))) for _ in range(workers)]  # lanes that await their reset
+        self._lost: list[set[int]] = [set() for _ in range(workers)]  # lanes whose tick will never come
+        self._restarts: list[float] = []
+
+    def start(self, stream: Sequence[int]) -> None:
+        self._stream = list(stream)
+        self._allocate(self.spec)
+        for index in range(len(self._shares)):
+            self._remotes.append(self._spawn(index))
+        for lane in range(len(self.lanes)):
+            self.send(lane)
+            self.receive(lane)
+
+    def send(self, lane: int) -> None:
+        for index, remote in enumerate(self._remotes):
+            if lane in self._unstarted[index]:
+                self._lost[index].add(lane)
+            else:
+                remote.step(lane)
+
+    def receive(self, lane: int) -> list[int]:
+        lost: set[int] = set()
+        while waiting := [i for i, remote in enumerate(self._remotes) if lane in remote.owed or lane in self._lost[i]]:
+            for index in waiting:
+                if lane in self._lost[index]:
+                    self._lost[index].remove(lane)
+                    self._unstarted[index].remove(lane)
+                    self._remotes[index].reset(lane, [*self._stream, len(self._restarts)])
+                    lost.update(self._shares[index][lane])
+            self._listen(waiting[0])
+            if self._remotes[waiting[0]].need:
+                self._make_room()
+        return sorted(lost)
+
+    def close(self) -> None:
+        remotes, blocks, self._remotes, self._blocks = self._remotes, self._blocks, [], []
+        for remote in remotes:
+            remote.ask_to_close()
+        for remote in remotes:
+            remote.end(wait=True)
+        self.exchange = None
+        for block in blocks:
+            block.unlink()
+
+    def _listen(self, index: int) -> None:
+        try:
+            self._remotes[index].listen(self._config.env.worker_timeout, self._warned)
+        except WorkerLost as how:
+            self._restart(index, str(how))
+
+    def _make_room(self) -> None:
+        """The exchange can move only once no worker is writing to it."""
+        for index in range(len(self._remotes)):
+            while self._remotes[index].owed and not self._remotes[index].need:
+                self._listen(index)
+        self._allocate(with_room(self.spec, [remote.need for remote in self._remotes if remote.need], self._config))
+
+    def _allocate(self, spec: WorldSpec) -> None:
+        self._blocks.append(new_block(exchange_size(spec, self.count)))
+        self._move_to(spec, self._blocks[-1].buf)
+        for remote in self._remotes:
+            remote.bind(spec, self._blocks[-1].name)
+
+    def _spawn(self, index: int) -> Remote:
+        remote = Remote(self._recipe, self._shares[index], self.count)
+        remote.bind(self.spec, self._blocks[-1].name)
+        return remote
+
+    def _restart(self, index: int, how: str) -> None:
+        self._remotes[index].end(wait=False)
+        worlds = ", ".join(f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0]) for own in self._shares[index])
+        what, limit = f"Worker {index} (worlds {worlds}) {how}", self._config.env.max_restarts
+        self._restarts.append(time.monotonic())
+        if sum(self._restarts[-1] - then < _RESTART_WINDOW_SECONDS for then in self._restarts) > limit:
+            raise JaxrlError(
+                f"{what}, after {limit} restarts within an hour (env.max_restarts). "
+                "To see what goes wrong in the environment, run it with env.workers=0."
+            )
+        print(f"{what}. It is restarted, and its lives are truncated.", file=sys.stderr, flush=True)
+        self._lost[index].update(self._remotes[index].owed)
+        self._unstarted[index] = set(range(len(self.lanes)))
+        self._remotes[index] = self._spawn(index)
+
+
+def _split(numbers: range, parts: int) -> list[range]:
+    cuts = [numbers.start + len(numbers) * part // parts for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(cuts)]

@@ -1,0 +1,109 @@
+"""How each part of an observation reaches the network: its encoder, its layout and its normalisation."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.config.schema import NetworkConfig
+from jaxrl.errors import ConfigError, suggest
+from jaxrl.policy.normalize import normalize
+from jaxrl.slots.moments import Moments
+from jaxrl.slots.spaces import choices_of, shape_of, size_of
+from jaxrl.slots.spec import GroupSpec
+
+MLP, CNN, EMBEDDING, ATTENTION = BUILT_IN = ("mlp", "cnn", "embedding", "attention")
+LARGEST_ONE_HOT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """`encoder` is one of `BUILT_IN`, or a reference to the user's module. `form` is how the part is laid out."""
+
+    space: spaces.Space
+    encoder: str
+    form: str
+    is_sequence: bool  # its last column only flags the rows that are in use
+
+    @property
+    def moments_shape(self) -> tuple[int, ...] | None:
+        """Pixels share their channel's moments, and entities their feature's. Categories have none."""
+        if not isinstance(self.space, spaces.Box):
+            return None
+        shape = jax.eval_shape(self._arrange, jax.ShapeDtypeStruct(shape_of(self.space), jnp.float32)).shape
+        return shape[-1:] if self.form in (CNN, ATTENTION) else shape
+
+    def observe(self, part: jax.Array, counts: jax.Array) -> Moments:
+        """The moments of a batch of a Box part, where `counts` is true."""
+        values = self._arrange(part)
+        if self.form == CNN:
+            counts = jnp.broadcast_to(counts[:, None, None], values.shape[:-1])
+        if self.form == ATTENTION:
+            counts = counts[:, None] & part.any(-1)
+        return Moments.of(values, counts)
+
+    def prepare(self, part: jax.Array, moments: Moments | None) -> jax.Array:
+        """What the encoder takes. Entities get a last column that is 1, and absent ones are all zero."""
+        if not isinstance(self.space, spaces.Box):
+            return part
+        values = self._arrange(part).astype(jnp.float32)
+        if moments is not None:
+            values = normalize(values, moments)
+        elif self.space.dtype == np.uint8:
+            values /= max(int(self.space.high.max()), 1)
+        if self.form == ATTENTION:
+            present = part.any(-1, keepdims=True)
+            return jnp.concatenate([values * present, present], axis=-1)
+        return values
+
+    def _arrange(self, part: jax.Array) -> jax.Array:
+        """Images with their channels last, and entities without a Sequence's flag."""
+        shape = shape_of(self.space)
+        if self.form == CNN and len(shape) == 2:
+            return part[..., None]
+        if self.form == CNN and _is_channels_first(shape):
+            return jnp.moveaxis(part, -3, -1)
+        return part[..., :-1] if self.is_sequence else part
+
+
+def plan_inputs(group: GroupSpec, config: NetworkConfig) -> dict[str, Input]:
+    for name in config.encoders:
+        if name not in group.inputs:
+            raise ConfigError(f"network.encoders: group '{group.name}' has no '{name}'. {suggest(name, group.inputs)}")
+    inputs = {}
+    for name, space in group.inputs.items():
+        natural = ATTENTION if name in group.sequences else _natural_encoder(space)
+        encoder = config.encoders.get(name, natural)
+        if ":" not in encoder:
+            encoder = _checked(encoder.lower(), name, space, is_sequence=name in group.sequences)
+        if size_of(space):
+            inputs[name] = Input(space, encoder, natural if ":" in encoder else encoder, name in group.sequences)
+    return inputs
+
+
+def _natural_encoder(space: spaces.Space) -> str:
+    if not isinstance(space, spaces.Box):
+        return EMBEDDING if choices_of(space)[0].max(initial=0) > LARGEST_ONE_HOT else MLP
+    shape = shape_of(space)
+    if len(shape) == 3 and min(shape[1:] if _is_channels_first(shape) else shape[:2]) >= 5:
+        return CNN
+    return CNN if len(shape) == 2 and space.dtype == np.uint8 and min(shape) >= 16 else MLP
+
+
+def _is_channels_first(shape: tuple[int, ...]) -> bool:
+    """An image is taken to have its channels last, unless only the first axis looks like them."""
+    first, middle, last = shape
+    return first < last and (middle == last or (first <= 4 and first < middle))
+
+
+def _checked(encoder: str, name: str, space: spaces.Space, is_sequence: bool) -> str:
+    rank = len(shape_of(space)) if isinstance(space, spaces.Box) else None
+    suits = {MLP: True, CNN: rank in (2, 3), EMBEDDING: rank is None, ATTENTION: rank == 2}
+    options = [ATTENTION] if is_sequence else [option for option in BUILT_IN if suits[option]]
+    if encoder not in options:
+        raise ConfigError(
+            f"network.encoders: '{encoder}' cannot encode {name}. {suggest(encoder, [*options, 'FILE.py:Module'])}"
+        )
+    return encoder
