@@ -1,5 +1,5 @@
 # JaxMARL's SMAX against its heuristic enemy. Choose another map with env.kwargs.map=3s5z.
-total_steps: 2.5M
+total_steps: 2M
 env:
   id: jaxmarl:HeuristicEnemySMAX
   kwargs:

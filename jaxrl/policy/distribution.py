@@ -27,9 +27,7 @@ class Distribution(struct.PyTreeNode):
         return cls(jax.nn.log_softmax(logits), mean, jnp.broadcast_to(log_std, mean.shape))
 
     def sample(self, key: jax.Array) -> Action:
-        """One draw of uniform noise serves both parts, because each use of a key is slow to compile."""
-        tiny = jnp.finfo(jnp.float32).eps
-        noise = jax.random.uniform(key, (self.log_probs.size + self.mean.size,), minval=tiny, maxval=1 - tiny)
+        noise = _uniform(key, self.log_probs.size + self.mean.size)
         gumbel = -jnp.log(-jnp.log(noise[: self.log_probs.size])).reshape(self.log_probs.shape)
         normal = jax.scipy.special.ndtri(noise[self.log_probs.size :]).reshape(self.mean.shape)
         return Action((self.log_probs + gumbel).argmax(-1), self.mean + jnp.exp(self.log_std) * normal)
@@ -47,3 +45,18 @@ class Distribution(struct.PyTreeNode):
         finite = jnp.where(self.log_probs > FORBIDDEN / 2, self.log_probs, 0)
         gaussian = self.log_std + 0.5 * (1 + _LOG_2PI)
         return -(jnp.exp(self.log_probs) * finite).sum((-2, -1)) + gaussian.sum(-1)
+
+
+def _uniform(key: jax.Array, count: int) -> jax.Array:
+    """`count` numbers strictly between 0 and 1: a counter, hashed once with each word of the key.
+
+    On a CPU `jax.random.uniform` is a loop that cannot be fused, and costs a third of a small policy step. The
+    key is already random, so MurmurHash3's finaliser is enough to stretch it.
+    """
+    bits = jnp.arange(count, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9)
+    for word in jax.random.key_data(key):
+        bits += word
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23

@@ -12,7 +12,7 @@ from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.encoders import Encoder
 from jaxrl.policy.inputs import Input
 from jaxrl.policy.layers import dense
-from jaxrl.policy.memory import CELLS, remember
+from jaxrl.policy.memory import CELLS, Cell
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spec import GroupSpec
 
@@ -31,7 +31,7 @@ class Tower(nnx.Module):
 
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.encoder = Encoder(inputs, config, rngs)
-        self.cell = CELLS[config.memory](self.encoder.size, config.hidden, rngs) if config.memory in CELLS else None
+        self.cell = Cell(config.memory, self.encoder.size, config.hidden, rngs) if config.memory in CELLS else None
         self.memory_size = self.cell.size if self.cell else 0
         self.size = config.hidden if self.cell else self.encoder.size
 
@@ -39,7 +39,7 @@ class Tower(nnx.Module):
         features = self.encoder(obs)
         if self.cell is None:
             return memory, features
-        memory, recalled = remember(self.cell, features, memory, reload)
+        memory, recalled = self.cell(features, memory, reload)
         # The sum lets what is in plain sight bypass the memory, which then only has to learn what is not.
         return memory, features + recalled if self.encoder.layers else recalled
 

@@ -6,43 +6,48 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.model import Model
 from jaxrl.policy.network import Memory
 from jaxrl.rollout.trajectory import Choice, Decision
 from jaxrl.slots.events import Obs, View, where_slots
 from jaxrl.slots.packed import chunk_size, map_flagged, merge_axes
+from jaxrl.slots.spec import WorldSpec
 
 T = TypeVar("T")
 
 
-def tick_keys(key: jax.Array, length: int, groups: int) -> jax.Array:
-    """`[time, 1 + group]`: for each tick of a rollout, a key for the worlds and one for each group's actions."""
-    return jax.random.split(key, (length, 1 + groups))
+def rollout_keys(key: jax.Array, spec: WorldSpec, length: int, worlds: int) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """`[time]` keys for the worlds and, by group, `[time, world, slot]` keys for the actions.
+
+    A slot's key depends only on the numbers of its world and itself, so neither the capacity, nor who else is
+    alive, nor who steps the world changes its draw. All are made at once, which is far cheaper than tick by tick.
+    """
+
+    def fan_out(keys: jax.Array, count: int) -> jax.Array:
+        spread = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys.ravel(), jnp.arange(count))
+        return spread.reshape(*keys.shape, count)
+
+    of_worlds, *of_groups = jax.random.split(key, (length, 1 + len(spec.groups))).T
+    groups = zip(spec.groups.items(), of_groups, strict=True)
+    return of_worlds, {name: fan_out(fan_out(keys, worlds), group.capacity) for (name, group), keys in groups}
 
 
-def decide(
-    model: Model, weights: Any, view: View, memory: Memory, key: jax.Array | None, first_world: Any = 0
-) -> tuple[Decision, Memory]:
+def decide(model: Model, weights: Any, view: View, memory: Memory, keys: jax.Array | None) -> tuple[Decision, Memory]:
     """Decide for the acting slots; the others keep their memory. Arrays lead with `[world, slot]`.
 
-    With no `key`, the most likely action is taken. A slot's random draw depends only on the numbers of its
-    world and itself, so neither the capacity, nor who else is alive, nor who steps the world changes it.
+    With no `keys`, the most likely action is taken.
     """
-    acting = view.presence.acting
-    world, slot = jnp.indices(acting.shape)
 
     def choose(inputs: tuple[Any, ...]) -> tuple[Choice, Memory]:
-        obs, mask, memory, world, slot = inputs
+        obs, mask, memory, keys = inputs
         distribution, value, memory = model.apply(weights, obs, mask, memory)
-        if key is None:
-            action = distribution.mode()
-        else:
-            keys = jax.vmap(lambda w, s: jax.random.fold_in(jax.random.fold_in(key, w), s))(world, slot)
-            action = jax.vmap(type(distribution).sample)(distribution, keys)
+        action = distribution.mode() if keys is None else jax.vmap(Distribution.sample)(distribution, keys)
         return Choice(action, distribution.log_prob(action), value), memory
 
-    inputs = (view.obs, view.mask, memory, world + first_world, slot)
-    choice, next_memory = _over_slots(choose, inputs, (Choice.zeros(model, acting.shape), memory), acting)
+    acting = view.presence.acting
+    unchanged = (Choice.zeros(model, acting.shape), memory)
+    choice, next_memory = _over_slots(choose, (view.obs, view.mask, memory, keys), unchanged, acting)
     return Decision(view.obs, view.mask, memory, choice), next_memory
 
 

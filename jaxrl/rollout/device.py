@@ -8,7 +8,7 @@ from flax import struct
 from jaxrl.envs.jax_worlds import JaxWorlds, WorldsState
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import Memory
-from jaxrl.rollout.acting import bootstrap, decide, forget, tick_keys
+from jaxrl.rollout.acting import bootstrap, decide, forget, rollout_keys
 from jaxrl.rollout.trajectory import Decision, GroupTrajectory, Trajectory
 from jaxrl.slots.events import Outcome, View
 from jaxrl.slots.faults import Faults, locate, policy_flags
@@ -38,16 +38,11 @@ def collect(
 ) -> tuple[PlayState, Trajectory, Faults]:
     """Play `length` ticks of every world. Groups without `weights` play at random."""
 
-    def tick(state: PlayState, keys: jax.Array) -> tuple[PlayState, Any]:
+    def tick(state: PlayState, keys: Any) -> tuple[PlayState, Any]:
         views, decisions, memories, rows = state.worlds.views, {}, {}, {}
-        for (name, model), key in zip(models.items(), keys[1:], strict=True):
-            decisions[name], memories[name] = decide(
-                model,
-                weights.get(name),
-                views[name],
-                state.memories[name],
-                None if deterministic and name in weights else key,
-            )
+        for name, model in models.items():
+            draw = None if deterministic and name in weights else keys[1][name]
+            decisions[name], memories[name] = decide(model, weights.get(name), views[name], state.memories[name], draw)
         actions = {name: decision.choice.action for name, decision in decisions.items()}
         after, result, of_outcome, of_views = worlds.step(keys[0], state.worlds, actions)
         for name, model in models.items():
@@ -59,7 +54,7 @@ def collect(
         checks = (of_outcome, state.worlds.ticks + 1), (of_views, after.ticks)
         return PlayState(after, memories), (rows, result.world, checks)
 
-    state, (rows, world, checks) = jax.lax.scan(tick, state, tick_keys(key, length, len(models)))
+    state, (rows, world, checks) = jax.lax.scan(tick, state, rollout_keys(key, worlds.spec, length, worlds.count))
     groups = {}
     for name, model in models.items():
         view = state.worlds.views[name]

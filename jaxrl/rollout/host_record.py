@@ -33,15 +33,15 @@ class Record:
             for key, own in sources.items()
         }
 
-    def note_views(self, time: int, worlds: range) -> None:
-        self._copy("views", time, slice(worlds.start, worlds.stop))
+    def note_views(self, time: int, worlds: slice) -> None:
+        self._copy("views", time, worlds)
 
-    def note_outcomes(self, time: int, worlds: range) -> None:
-        self._copy("outcomes", time, slice(worlds.start, worlds.stop))
+    def note_outcomes(self, time: int, worlds: slice) -> None:
+        self._copy("outcomes", time, worlds)
 
-    def note_final_values(self, time: int, worlds: range, values: dict[str, jax.Array]) -> None:
+    def note_final_values(self, time: int, worlds: slice, values: dict[str, jax.Array]) -> None:
         for name, own in values.items():
-            self._rows["final"][name][time, worlds.start : worlds.stop] = own
+            self._rows["final"][name][time, worlds] = own
 
     def note_loss(self, time: int, worlds: list[int], latest_values: dict[str, np.ndarray]) -> None:
         """These worlds' worker died, so this tick's decisions have no outcome and are struck out.

@@ -1,5 +1,6 @@
 """Static shapes, and paying only for the living: loops over the flagged entries, a fixed chunk at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ def take(tree: T, index: jax.Array) -> T:
 
 def merge_axes(tree: T, count: int) -> T:
     """Flatten the first `count` axes of every array into one."""
-    return jax.tree.map(lambda array: jax.lax.collapse(array, 0, count), tree)
+    return jax.tree.map(lambda array: array.reshape(math.prod(array.shape[:count]), *array.shape[count:]), tree)
 
 
 def chunk_size(count: int, smallest_on_cpu: int = 64) -> int:

@@ -52,7 +52,7 @@ def save(session: Session, trainer: Trainer, writer: CheckpointWriter) -> None:
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]) -> Session:
-    """Python worlds restart, and JAX ones if their config or the shape of their state has changed. All else is exact."""
+    """Python worlds restart, as do JAX ones whose config or state's shape has changed. All else is exact."""
     check_fits(checkpoint, trainer.learning)
     arrays = checkpoint.read(_TRAINING)
 

@@ -97,9 +97,8 @@ class ParallelWorld(_AgentsWorld):
         return report
 
     def _report(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Report:
-        for name, value in dict(
-            observations=obs, rewards=rewards, terminations=terminations, truncations=truncations
-        ).items():  # noqa: C408
+        given = {"observations": obs, "rewards": rewards, "terminations": terminations, "truncations": truncations}
+        for name, value in given.items():
             if not isinstance(value, Mapping):
                 raise ContractError(f"{name} must be a dict by agent, not a {type(value).__name__}.")
         died = {agent for agent, flag in terminations.items() if flag}

@@ -68,8 +68,7 @@ class Runner:
             for message, flags in breaches(group, {part: array[rows][acting] for part, array in view.obs.items()}):
                 self._refuse(lane, group, np.argwhere(acting)[flags.argmax()], message)
             mask = view.mask[rows]
-            blocked = group.actions.blocked_branches(mask, np) & acting[..., None]
-            if blocked.any():
+            if not mask.all() and (blocked := group.actions.blocked_branches(mask, np) & acting[..., None]).any():
                 if self._config.env.on_empty_mask != "allow":
                     *place, branch = np.argwhere(blocked)[0]
                     self._refuse(lane, group, place, BLOCKED.format(index=branch))

@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl.envs.host.exchange import Exchange
-from jaxrl.slots.single import read_parts
 from jaxrl.slots.spec import GroupSpec
 
 
@@ -18,13 +17,15 @@ class Seats:
     def __init__(self) -> None:
         self._free: list[int] = []
         self._opened = 0  # slots that have ever been used
+        self.has_masks = False
 
     def bind(self, group: GroupSpec, exchange: Exchange, world: int) -> None:
         tick, name = exchange.tick, group.name
         own = (tick.views[name], tick.outcomes[name], tick.final_obs[name], exchange.actions[name])
         view, self.outcome, self.final_obs, self.actions = jax.tree.map(lambda array: array[world], own)
         self.group, self.obs, self.mask, self.presence = group, view.obs, view.mask, view.presence
-        self._plain_shape = group.observation_space.shape if isinstance(group.observation_space, spaces.Box) else None
+        # One Box is by far the commonest observation, and an array of its shape needs no reading.
+        self.plain_shape = group.observation_space.shape if isinstance(group.observation_space, spaces.Box) else None
 
     @property
     def is_full(self) -> bool:
@@ -39,11 +40,6 @@ class Seats:
     def release(self, slot: int) -> None:
         heapq.heappush(self._free, slot)
 
-    def read(self, obs: Any) -> dict[str, np.ndarray]:
-        if type(obs) is np.ndarray and obs.shape == self._plain_shape:  # by far the commonest case
-            return {"obs": obs}
-        return read_parts(self.group, obs)
-
     def write(self, target: dict[str, Any], slot: int, parts: dict[str, np.ndarray]) -> None:
         for name, part in parts.items():
             if name in self.group.sequences:
@@ -52,6 +48,7 @@ class Seats:
                 target[name][slot] = part
 
     def write_mask(self, slot: int, mask: Any) -> None:
+        self.has_masks = True
         if mask is None:
             self.mask[slot] = True
         elif type(mask) is np.ndarray and mask.shape == self.mask.shape[1:]:

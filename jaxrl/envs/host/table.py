@@ -14,7 +14,7 @@ from jaxrl.envs.host.source import Agent, Report, World
 from jaxrl.envs.naming import group_of, pattern_group, team_of
 from jaxrl.errors import ContractError
 from jaxrl.slots.faults import NOT_FINITE
-from jaxrl.slots.single import check_parts
+from jaxrl.slots.single import check_parts, read_parts
 from jaxrl.slots.spec import WorldSpec
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -71,7 +71,8 @@ class SlotTable:
         """Record a tick, and reset the world if that ended its episode."""
         self.ticks += 1
         unclaimed = self._pay(report.rewards)
-        cut_teams = self._end_lives(report)
+        all_go_on = not report.died and not report.truncated and self.living.keys() <= report.acting.keys()
+        cut_teams = set() if all_go_on else self._end_lives(report)
         limit = self._config.env.max_episode_ticks
         timed_out = not report.done and limit is not None and self.ticks >= limit
         if report.done or timed_out:
@@ -92,8 +93,9 @@ class SlotTable:
         """Returns the rewards of those who hold no slot: the newborn, and the long dead."""
         unclaimed = {}
         shared: dict[int, list[float]] = {}
-        for agent, given in rewards.items():
-            reward = self._number(agent, given)
+        for agent, reward in rewards.items():
+            if type(reward) is not float or not abs(reward) <= _LARGEST_REWARD:
+                reward = self._number(agent, reward)
             if (seat := self.living.get(agent)) is None:
                 unclaimed[agent] = reward
             elif self._config.env.shared_reward:
@@ -163,9 +165,13 @@ class SlotTable:
         for agent, (obs, mask) in report.acting.items():
             seat = self.living.get(agent) or self._seat(agent, unclaimed.pop(agent, 0.0))
             seats, slot, _ = seat
-            parts = self._read(agent, seats, obs)
-            seats.write(seats.obs, slot, parts)
-            self._guard(agent, seats.write_mask, slot, mask)
+            if type(obs) is np.ndarray and obs.shape == seats.plain_shape:
+                seats.obs["obs"][slot] = obs
+            else:
+                parts = self._read(agent, seats, obs)  # first: it may move the arrays
+                seats.write(seats.obs, slot, parts)
+            if mask is not None or seats.has_masks:
+                self._guard(agent, seats.write_mask, slot, mask)
             seats.presence.acting[slot] = True
             self._acting.append((agent, seat))
         for agent in report.waiting:
@@ -183,7 +189,7 @@ class SlotTable:
             self._host.make_room(Need(agent, usable_spaces(self.world, agent), slots=seats.group.capacity + 1))
         seat = self.living[agent] = Seat(seats, seats.take(), team_of(agent, self._config))
         presence, slot = seats.presence, seat.slot
-        presence.alive[slot] = presence.born[slot] = True
+        presence.alive[slot] = presence.born[slot] = seats.mask[slot] = True
         presence.birth_reward[slot], presence.team[slot] = birth_reward, seat.team
         return seat
 
@@ -203,7 +209,7 @@ class SlotTable:
         return self._groups[self._group_cache[key][0]]
 
     def _read(self, agent: Agent, seats: Seats, obs: Any) -> dict[str, np.ndarray]:
-        parts = self._guard(agent, seats.read, obs)
+        parts = self._guard(agent, read_parts, seats.group, obs)
         for name in seats.group.sequences:
             if len(parts[name]) > seats.group.max_entities:
                 own = (seats.group.observation_space, seats.group.action_space)
