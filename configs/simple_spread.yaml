@@ -1,7 +1,7 @@
 # Needs: pip install mpe2
 total_steps: 600k
 env:
-  id: mpe2.simple_spread_v3:parallel_env
+  id: pettingzoo:mpe2:simple_spread_v4
   num_envs: 16
   workers: 2
 ppo:

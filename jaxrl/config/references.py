@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,6 +38,9 @@ def import_module(name: str, alternatives: Iterable[str] = ()) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and something that it imports is not
+        parent = sys.modules.get(str(error.name).rpartition(".")[0])
+        if parent is not None and hasattr(parent, "__path__"):
+            alternatives = [own.name for own in pkgutil.iter_modules(parent.__path__, f"{parent.__name__}.")]
         advice = suggest(name, alternatives) if alternatives else ""
         raise ConfigError(f"there is no module '{name}'. {advice}".strip()) from None
 

@@ -7,15 +7,13 @@ import pytest
 
 import jaxrl
 from jaxrl.config.load import load_config
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.envs.registry import make_env
-from jaxrl.rollout.play import play, random_player
+from jaxrl.envs.registry import open_worlds
+from jaxrl.rollout.play import play, random_players
 
 
 def random_rollout(config, ticks, num_worlds=8):
-    worlds = JaxWorlds(make_env(config), config)
-    players = {name: random_player(group) for name, group in worlds.spec.groups.items()}
-    return jax.device_get(next(play(worlds, players, 0, num_worlds, ticks))[0])
+    with open_worlds(config.with_env(num_envs=num_worlds)) as worlds:
+        return jax.device_get(next(play(worlds, random_players, 0, ticks))[0])
 
 
 def test_random_play_in_the_arena_earns_about_nothing_and_shows_every_kind_of_event():
@@ -51,8 +49,8 @@ def test_jaxmarl_is_believed_for_what_it_sends_not_what_it_declares():
 
     env = jaxmarl.make("MPE_simple_spread_v3")
     env.observation_spaces = dict.fromkeys(env.agents, Box(-1, 1, (99,)))
-    config = load_config()
-    assert JaxWorlds(make_env(config, env), config).spec.groups["agent"].observation_space.shape == (18,)
+    with open_worlds(load_config(), env) as worlds:
+        assert worlds.spec.groups["agent"].observation_space.shape == (18,)
 
 
 def test_gymnax_tells_a_fall_from_the_time_limit():
@@ -65,8 +63,8 @@ def test_gymnax_tells_a_fall_from_the_time_limit():
 
 def test_a_state_that_starts_as_an_integer_keeps_its_fractions():
     config = load_config({"env": "gymnax:Pendulum-v1"})
-    worlds = JaxWorlds(make_env(config), config)
-    assert jax.eval_shape(lambda: worlds.reset(jax.random.key(0), 2))[0].env.last_u.dtype == jnp.float32
+    with open_worlds(config) as worlds:
+        assert jax.eval_shape(lambda: worlds.reset(jax.random.key(0), 2))[0].env.last_u.dtype == jnp.float32
 
 
 @pytest.mark.parametrize(

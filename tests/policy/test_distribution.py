@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from gymnasium import spaces
 from jax.scipy.stats import norm
 
@@ -37,6 +38,14 @@ def test_entropy_and_gradients_ignore_forbidden_actions(allowed):
     assert categorical(jnp.zeros(5), mask).entropy() == pytest.approx(math.log(allowed), abs=1e-6)
     gradient = jax.grad(objective)(jnp.zeros(5))
     assert jnp.isfinite(gradient).all() and (gradient[allowed:] == 0).all()
+
+
+def test_the_noise_is_uniform_and_independent_across_elements():
+    standard = Distribution.of(jnp.zeros(64), jnp.zeros(64), jnp.zeros(0, bool), ActionLayout(spaces.Box(-1, 1, (64,))))
+    normal = np.asarray(draw(standard, 50_000).continuous)
+    for values in (normal, normal**2):
+        assert np.abs(np.corrcoef(values.T) - np.eye(64)).max() < 5 / 50_000**0.5
+    assert scipy.stats.kstest(normal.ravel()[:1_000_000], "norm").pvalue > 0.001
 
 
 def test_mixed_actions_are_drawn_with_the_probabilities_that_they_are_given():

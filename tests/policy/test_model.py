@@ -3,9 +3,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from gymnasium import spaces
 
 from jaxrl.config.schema import NetworkConfig
+from jaxrl.policy.memory import Cell
 from jaxrl.policy.model import Model
 from jaxrl.rollout.trajectory import Decision
 from jaxrl.slots.spec import GroupSpec
@@ -60,3 +62,25 @@ def test_the_critics_inputs_and_memory_never_reach_the_actor():
     chex.assert_trees_all_equal(
         model.apply_actor(weights, actors_own, now.mask, now.memory.actor), (distribution, memory.actor)
     )
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_the_gradient_through_rows_equals_that_of_single_steps(kind):
+    graph, params = nnx.split(Cell(kind, 3, 4, nnx.Rngs(0)))
+    size = nnx.merge(graph, params).size
+    inputs, stored, weight = (np.random.default_rng(n).normal(size=(5, 2, n)).astype(np.float32) for n in (3, size, 4))
+    reload = np.array([[1, 1], [0, 0], [1, 0], [0, 0], [0, 1]], bool)
+
+    def by_rows(params, inputs):
+        return (nnx.merge(graph, params)(inputs, stored, reload)[1] * weight).sum()
+
+    def by_steps(params, inputs):
+        state, total = stored[0], 0
+        for step in range(5):
+            state, output = nnx.merge(graph, params)(
+                inputs[step], jnp.where(reload[step, :, None], stored[step], state), None
+            )
+            total += (output * weight[step]).sum()
+        return total
+
+    chex.assert_trees_all_close(*(jax.jit(jax.grad(f, (0, 1)))(params, inputs) for f in (by_rows, by_steps)), atol=1e-5)

@@ -17,8 +17,8 @@ from jaxrl.ppo.update import gradient_step
 from jaxrl.rollout import device
 from jaxrl.slots.faults import raise_first
 from jaxrl.slots.moments import Moments
+from jaxrl.training.backends import DeviceTrainer
 from jaxrl.training.session import begin
-from jaxrl.training.trainer import Trainer
 from tests.support.scripted import PER_SLOT, Scripted, random_script
 
 WORLDS, TICKS = 23, 70  # 69 slots, so acting takes the chunked path
@@ -38,7 +38,7 @@ def lifecycles(seed, filler=0.0):
 
 def trainer_for(script):
     config = load_config(CONFIG)
-    return Trainer(JaxWorlds(Scripted(script), config), config)
+    return DeviceTrainer(JaxWorlds(Scripted(script), config), config)
 
 
 @pytest.fixture(scope="module")

@@ -54,9 +54,9 @@ def assert_refused(result, *named):
         assert word in result.err
 
 
-def start_script(*arguments):
+def start_script(*arguments, **options):
     command = [sys.executable, ROOT / "scripts" / "train.py", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
 def wait_for(condition, process, seconds=240):

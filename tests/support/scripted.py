@@ -62,7 +62,7 @@ class ProbeRig:
     """The real collector, returns and tally, around a `Probe`."""
 
     def __init__(self, script, num_worlds, length):
-        config = load_config()
+        config = load_config({"env": {"num_envs": num_worlds}})
         self.worlds = worlds = JaxWorlds(Scripted(script), config)
         self.models = models = {name: Probe(group, config.network) for name, group in worlds.spec.groups.items()}
         self._start = jax.jit(lambda key: device.start(worlds, models, key, num_worlds)[0])

@@ -10,10 +10,11 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl.config.load import load_config
+from jaxrl.envs.arena import Arena
 from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.envs.registry import make_env
+from jaxrl.training.backends import DeviceTrainer
 from jaxrl.training.best import Best
-from jaxrl.training.trainer import RunState, Trainer
+from jaxrl.training.trainer import RunState
 from tests.support.runs import SMALL, assert_all_finite, strict_lines
 from tests.support.worlds import Clock, Recall
 
@@ -148,9 +149,9 @@ def test_the_best_policy_follows_the_smoothed_score():
 @pytest.fixture(scope="module")
 def default_step():
     config = load_config()
-    trainer = Trainer(JaxWorlds(make_env(config), config), config)
+    trainer = DeviceTrainer(JaxWorlds(Arena(), config), config)
     key = jax.random.key(0)
-    state = RunState(key, jax.eval_shape(trainer.init_learners, key), jax.eval_shape(trainer.start_worlds, key)[0])
+    state = RunState(key, jax.eval_shape(trainer.init_learners, key), trainer.saved_types())
     return trainer.step, state, trainer.hypers(0)
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from jaxrl.config.references import import_module
@@ -15,26 +16,26 @@ ALL = "__all__"  # in terminations or truncations, it says outright whether the 
 
 
 def factory(name: str) -> Callable[..., Any]:
-    """`name` is a registered id, with or without its family, or a module. The parallel form is preferred."""
+    """`name` is `ID`, or `module:ID` where importing the module registers it. The parallel form is preferred."""
     pettingzoo = import_extra("pettingzoo", "'pettingzoo>=1.28'")
+    module, _, wanted = name.rpartition(":")
+    if module:
+        import_module(module)
     for form, registry in (("parallel", pettingzoo.parallel_registry), ("aec", pettingzoo.aec_registry)):
         for env_id in registry:
-            if _plain(name) in (_plain(env_id), _plain(env_id.rpartition("/")[2])):
-                return lambda _form=form, _id=env_id, **kwargs: _make(pettingzoo, _form, _id, kwargs)
-    if "." not in name:
-        known = [_plain(env_id.rpartition("/")[2]) for env_id in pettingzoo.aec_registry]
-        raise ConfigError(f"PettingZoo has no environment '{name}'. {suggest(name, known)}")
-    module = import_module(name)
-    if not hasattr(module, "parallel_env") and not hasattr(module, "env"):
-        raise ConfigError(f"{name} has neither `parallel_env` nor `env`.")
-    return getattr(module, "parallel_env", None) or module.env
+            if _plain(wanted) in (_plain(env_id), _plain(env_id.rpartition("/")[2])):
+                return partial(_make, pettingzoo, form, env_id)
+    known = [_plain(env_id.rpartition("/")[2]) for env_id in pettingzoo.aec_registry]
+    hint = "" if module else " If a package registers it, write pettingzoo:PACKAGE:ID."
+    raise ConfigError(f"PettingZoo has no environment '{wanted}'. {suggest(wanted, known)}{hint}")
 
 
 def _plain(env_id: str) -> str:
-    return env_id.removeprefix("pettingzoo.").replace(".", "/").replace("-v", "_v")
+    """`classic/tictactoe-v3` and `classic.tictactoe_v3` are the same."""
+    return env_id.replace(".", "/").replace("-v", "_v")
 
 
-def _make(pettingzoo: Any, form: str, env_id: str, kwargs: dict[str, Any]) -> Any:
+def _make(pettingzoo: Any, form: str, env_id: str, /, **kwargs: Any) -> Any:
     try:
         return pettingzoo.make(form, env_id, **kwargs)
     except pettingzoo.env_registry.exceptions.FailedToImport as error:
