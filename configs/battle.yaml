@@ -1,12 +1,17 @@
 # Red learns against a blue side that plays at random. Needs: pip install magent2
-total_steps: 600k
+total_steps: 300k
 env:
   id: magent2.environments.battle_v4:parallel_env
-  kwargs: {map_size: 25, max_cycles: 200}
-  num_envs: 4
+  # At the usual penalty of -0.1 a policy gives up attacking before it has ever hit anyone.
+  kwargs: {map_size: 20, max_cycles: 100, attack_penalty: -0.01}
+  num_envs: 8
   teams: {red: "red_*", blue: "blue_*"}
 groups:
   red: {agents: "red_*"}
   blue: {agents: "blue_*", random: true}
+ppo:
+  rollout_length: 32
+  minibatch_size: 512
+  gamma: 0.9
 checkpoint:
   best_by: red/episode_return

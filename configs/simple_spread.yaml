@@ -1,9 +1,8 @@
 # Needs: pip install mpe2
-total_steps: 600k
+total_steps: 400k
 env:
   id: pettingzoo:mpe2:simple_spread_v4
   num_envs: 16
-  workers: 2
 ppo:
   minibatch_size: 512
   gamma: 0.9  # an episode lasts 25 ticks

@@ -61,28 +61,47 @@ class Embedding(nnx.Module):
         return jnp.take(self.table[...], rows, axis=0, mode="clip").reshape(len(part), self.size)
 
 
+class Convolution(nnx.Module):
+    """A convolution as one matrix product, since XLA's own is many times slower to train on a CPU.
+
+    With a `stride` above 1 the kernel is twice that and the image is padded. Otherwise it is 3 x 3, unpadded.
+    """
+
+    def __init__(self, shape: Shape, stride: int, channels: int, rngs: nnx.Rngs) -> None:
+        self.stride = stride
+        *sides, inputs = jax.eval_shape(self._patches, jax.ShapeDtypeStruct((1, *shape), jnp.float32)).shape[1:]
+        self.shape = (*sides, channels)
+        self.mix = dense(inputs, channels, rngs)
+
+    def __call__(self, image: jax.Array) -> jax.Array:
+        return jax.nn.relu(self.mix(self._patches(image)))
+
+    def _patches(self, image: jax.Array) -> jax.Array:
+        stride, window = self.stride, [min(side, 3) for side in image.shape[1:3]]
+        if stride > 1:  # fold each stride x stride block into channels; a patch is then 2 x 2 blocks
+            padding = [stride + -side % stride for side in image.shape[1:3]]
+            image = jnp.pad(image, [(0, 0), *((extra // 2, extra - extra // 2) for extra in padding), (0, 0)])
+            count, height, width, _ = image.shape
+            blocks = image.reshape(count, height // stride, stride, width // stride, -1).swapaxes(2, 3)
+            image, window = jax.lax.collapse(blocks, 3), [2, 2]
+        height, width = (side - size + 1 for side, size in zip(image.shape[1:3], window, strict=True))
+        return jnp.concatenate([image[:, y : y + height, x : x + width] for y, x in np.ndindex(*window)], axis=-1)
+
+
 class Cnn(nnx.Module):
     """Strided convolutions until the image is at most 12 pixels across, then one of 3 x 3."""
 
     def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        sides, channels = np.array(shape[:2]), shape[2]
-        self.layers = nnx.List([])
-
-        def add(kernel: Any, stride: int, padding: str) -> int:
-            width = 32 if self.layers else 16
-            init = jax.nn.initializers.orthogonal(math.sqrt(2))
-            self.layers.append(nnx.Conv(channels, width, kernel, stride, padding=padding, kernel_init=init, rngs=rngs))
-            return width
-
-        while sides.max() > 12:
-            stride = 4 if sides.min() >= 64 and not self.layers else 2
-            channels, sides = add((2 * stride, 2 * stride), stride, "SAME"), -(-sides // stride)
-        kernel = np.minimum(sides, 3)
-        self.size = add(tuple(kernel.tolist()), 1, "VALID") * int((sides - kernel + 1).prod())
+        layers: list[Convolution] = []
+        while not layers or layers[-1].stride > 1:
+            stride = 1 if max(shape[:2]) <= 12 else 4 if min(shape[:2]) >= 64 and not layers else 2
+            layers.append(Convolution(shape, stride, 32 if layers else 16, rngs))
+            shape = layers[-1].shape
+        self.layers, self.size = nnx.List(layers), math.prod(shape)
 
     def __call__(self, image: jax.Array) -> jax.Array:
         for layer in self.layers:
-            image = jax.nn.relu(layer(image))
+            image = layer(image)
         return image.reshape(len(image), self.size)
 
 

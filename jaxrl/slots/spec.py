@@ -25,7 +25,7 @@ class GroupSpec:
     observation_space: spaces.Space
     action_space: spaces.Space
     world_state_size: int = 0  # 0 unless this group's critic reads the world's state
-    max_entities: int = 8  # the room for each Sequence in the observation; no weight depends on it
+    max_entities: int = 16  # the room for each Sequence in the observation; no weight depends on it
 
     def __post_init__(self) -> None:
         with about_group(self.name):

@@ -11,6 +11,7 @@ import filelock
 
 from jaxrl.config.load import to_yaml
 from jaxrl.config.schema import Config
+from jaxrl.envs.registry import LIBRARIES, OBJECT
 from jaxrl.errors import ConfigError
 from jaxrl.storage.checkpoints import saved_in
 
@@ -21,7 +22,9 @@ METRICS_FILE = "metrics.jsonl"
 def default_run_dir(config: Config, resume: bool) -> Path:
     """`runs/NAME-N`, named after the world: the next free N, or with `resume` the last one used."""
     where, _, name = config.env.id.rpartition(":")
-    stem = re.sub(r"[^\w.-]+", "_", Path(where).stem if where.endswith(".py") else name)
+    if where and where.partition(":")[0] not in (*LIBRARIES, OBJECT):  # a factory's name says less than its file's
+        name = Path(where).stem if where.endswith(".py") else where.rpartition(".")[2]
+    stem = re.sub(r"[^\w.-]+", "_", name)
     suffixes = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
     last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
     return Path("runs") / f"{stem}-{max(last, 1) if resume else last + 1}"

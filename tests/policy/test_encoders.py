@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl.config.schema import NetworkConfig
-from jaxrl.policy.encoders import Encoder
+from jaxrl.policy.encoders import Convolution, Encoder
 from jaxrl.policy.inputs import plan_inputs
 from jaxrl.policy.model import Model
 from jaxrl.rollout.trajectory import Decision
@@ -58,6 +58,18 @@ def test_attention_ignores_order_and_padding_but_not_number():
     assert (moments.count, moments.mean.tolist()) == (8, [0, 1])
     np.testing.assert_allclose(first, reordered, atol=1e-6)
     assert not np.allclose(first, doubled) and not empty.any()
+
+
+@pytest.mark.parametrize("stride", [1, 2, 4])
+def test_a_convolution_equals_xlas(stride):
+    layer = Convolution((13, 16, 3), stride, 5, nnx.Rngs(0))
+    pixels = np.random.default_rng(0).normal(size=(2, 13, 16, 3)).astype(np.float32)
+    window = 3 if stride == 1 else 2
+    kernel = layer.mix.kernel[...].reshape(window, window, stride, stride, 3, 5).swapaxes(1, 2)
+    kernel = kernel.reshape(window * stride, window * stride, 3, 5)
+    padding, axes = "VALID" if stride == 1 else "SAME", ("NHWC", "HWIO", "NHWC")
+    expected = jax.lax.conv_general_dilated(pixels, kernel, (stride, stride), padding, dimension_numbers=axes)
+    np.testing.assert_allclose(layer(pixels), jax.nn.relu(expected), atol=1e-5)
 
 
 class Noisy(nnx.Module):

@@ -105,6 +105,7 @@ def test_the_device_and_host_collectors_give_the_same_trajectory(seed, shared_re
     script = random_script(seed, {"agent": 6}, episodes=1, ticks=20)
     script = script.replace(**{name: getattr(script, name)["agent"] for name in PER_SLOT}, team_done=None)
     script = script.replace(team_reward=0 * script.team_reward, done=np.arange(20)[None] == 19)
+    script.reward[:, 0] = 0  # a Python reset has no way to give one
     env_keys = {"num_envs": 2, "capacity": 6, "shared_reward": shared_reward, "teams": {"0": "team0*", "1": "team1*"}}
     config, key = load_config({"env": env_keys, "network": {"hidden": 6}}), jax.random.key(0)
     worlds = JaxWorlds(Scripted(script), config)

@@ -92,7 +92,7 @@ class Quiz:
     def question(bits, rng):
         image = np.zeros((7, 7, 1), np.uint8)
         image[(rng.integers(7), slice(None))[:: 1 if bits[0] else -1]] = 255  # a row, or a column
-        things = [np.float32([-1])] * rng.integers(12) + [np.float32([1])] * bits[2]
+        things = [np.float32([-1])] * rng.integers(20) + [np.float32([1])] * bits[2]
         word = 98 - 2 * rng.integers(3) + bits[1]
         return {"own": [bits[3]], "things": tuple(things), "word": word, "image": image, "action_mask": np.ones(8)}
 

@@ -54,7 +54,7 @@ def test_agents_and_spaces_that_appear_in_mid_episode(module):
 
 
 def test_lists_of_entities_grow():
-    kwargs = {"obs_method": "vector-sequence", "spawn_delay": 3}
+    kwargs = {"obs_method": "vector-sequence", "spawn_delay": 2, "max_zombies": 20}
     with started("pettingzoo:knights_archers_zombies_v11", env_keys={"kwargs": kwargs}) as worlds:
         seen = drive(worlds, 40)
     first, last = (tick.views["agent"].obs["obs"] for tick in (seen[0], seen[-1]))
