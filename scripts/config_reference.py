@@ -25,7 +25,8 @@ or Windows-1252, at most 1 MB with its aliases expanded, and nested at most 32 d
 def reference() -> str:
     sections = {f"{name}.": type(value) for name, value in Config() if isinstance(value, Section)}
     lines = [INTRODUCTION]
-    for prefix, section in {"": Config, **sections, "groups.NAME.": GroupConfig}.items():
+    tables: dict[str, type[Section]] = {"": Config, **sections, "groups.NAME.": GroupConfig}
+    for prefix, section in tables.items():
         lines += [f"## {prefix.rstrip('.') or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():
             if f"{prefix}{name}." not in [*sections, "groups."]:

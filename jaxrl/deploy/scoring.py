@@ -14,7 +14,7 @@ from jaxrl.rollout.tally import Tally
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.growth import grown
 
-Columns = dict[Any, np.ndarray]
+Columns = dict[Any, Any]  # of arrays
 
 
 class Scorer:

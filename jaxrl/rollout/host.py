@@ -92,7 +92,7 @@ class HostCollector:
                 decision=self._stored[name].decisions,
                 trained=fields["presence"].acting & (name in self._weights),
                 next_presence=jax.tree.map(np.array, self._worlds.exchange.tick.views[name].presence),
-                next_value=np.concatenate([values[name] for values in next_values]),
+                next_value=jax.device_put(np.concatenate([values[name] for values in next_values])),
             )
             for name, fields in recorded.items()
         }

@@ -33,7 +33,7 @@ def read_parts(group: GroupSpec, obs: Any) -> dict[str, np.ndarray]:
     }
 
 
-def breaches(group: GroupSpec, parts: Mapping[str, np.ndarray], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+def breaches(group: GroupSpec, parts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
     """For a batch of observations: each rule that is broken, with flags for the rows that break it."""
     for name, values in parts.items():
         space = group.inputs[name]
