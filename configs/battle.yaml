@@ -1,5 +1,5 @@
 # Red learns against a blue side that plays at random. Needs: pip install magent2
-total_steps: 300k
+total_steps: 200k
 env:
   id: magent2.environments.battle_v4:parallel_env
   # At the usual penalty of -0.1 a policy gives up attacking before it has ever hit anyone.

@@ -2,7 +2,6 @@
 total_steps: 300k
 env:
   id: pettingzoo:knights_archers_zombies_v11
-  kwargs: {obs_method: vector-sequence}  # a list of entities, which the policy attends over
   num_envs: 8
   workers: 2
 ppo:  # the world is slow, so each decision is learnt from more often

@@ -1,5 +1,5 @@
 # Needs: pip install mpe2
-total_steps: 400k
+total_steps: 300k
 env:
   id: pettingzoo:mpe2:simple_spread_v4
   num_envs: 16

@@ -21,7 +21,7 @@ def test_a_target_is_reached(config, target, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("config", "group", "episodes"),
-    [("knights_archers_zombies", "agent", 16), ("battle", "red", 4), ("simple_spread", "agent", 128)],
+    [("knights_archers_zombies", "agent", 48), ("battle", "red", 16), ("simple_spread", "agent", 128)],
 )
 def test_random_play_is_left_far_behind(config, group, episodes, seed):
     run = jaxrl.train(config, seed=seed)
