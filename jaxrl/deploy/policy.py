@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl.errors import ConfigError, ContractError, suggest
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.events import Obs
-from jaxrl.slots.single import check_parts, mask_in, read_parts
+from jaxrl.slots.single import MASK_KEY, check_parts, mask_in, read_parts
 from jaxrl.storage.checkpoints import open_latest
 from jaxrl.storage.policies import BEST, LATEST, read_weights, rebuild
 
@@ -63,7 +63,9 @@ class Policy:
         try:
             parts = read_parts(group, obs)
             check_parts(group, parts)
-            mask = group.actions.read_mask(mask_in(obs) if mask is None else mask, (), np)
+            if mask is None and f"obs.{MASK_KEY}" not in parts:  # in a JAX world that name is an input like any other
+                mask = mask_in(obs)
+            mask = group.actions.read_mask(mask, (), np)
             if (blocked := group.actions.blocked_branches(mask, np)).any():
                 raise ContractError(f"action_mask forbids every action of branch {blocked.argmax()}.")
         except ContractError as error:

@@ -1,6 +1,5 @@
 """A JaxMARL environment as a world with one slot for each of its agents."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,13 +24,7 @@ def factory(name: str) -> Callable[..., Any]:
     def make(**kwargs: Any) -> Any:
         if "SMAX" in name and "map" in kwargs:
             kwargs["scenario"] = _scenario(str(kwargs.pop("map")))
-        try:
-            return jaxmarl.make(name, **kwargs)
-        except TypeError as error:
-            # Its constructors hand **kwargs on to each other, so only calling them shows what they take.
-            if unknown := re.search(r"unexpected keyword argument ('\w+')", str(error)):
-                raise ConfigError(f"jaxmarl:{name} takes no {unknown[1]} in env.kwargs.") from None
-            raise
+        return jaxmarl.make(name, **kwargs)
 
     return make
 

@@ -60,9 +60,7 @@ def open_worlds(config: Config, env: Any = None, known: Mapping[str, Spaces] | N
         raise mistake_at(config, ("env", "id"), str(error)) from None
     made, factory = given, None
     if callable(given):
-        _check_kwargs(given, config)
-        with users_code():
-            made, factory = given(**config.env.kwargs), named if env is None else given
+        made, factory = _call(given, config), named if env is None else given
     if isinstance(made, VectorEnv) or (adapter_for(made) and not _is_jax(made)):
         with closing(open_host_worlds(made, factory, config, known or {})) as worlds:
             yield worlds
@@ -134,6 +132,19 @@ def _find(env_id: str) -> Any:
         advice = advice if advice.endswith("?") else f"Choose from: {', '.join(options)}."
         raise ConfigError(f"there is no environment '{env_id}'. {advice}")
     return resolve(env_id, LIBRARIES)
+
+
+def _call(factory: Callable[..., Any], config: Config) -> Any:
+    _check_kwargs(factory, config)
+    try:
+        with users_code():
+            return factory(**config.env.kwargs)
+    except TypeError as error:
+        # Where constructors hand **kwargs on to each other, only calling them shows what they take.
+        for key in config.env.kwargs:
+            if f"unexpected keyword argument '{key}'" in str(error):
+                raise mistake_at(config, ("env", "kwargs", key), f"{config.env.id} takes no '{key}'.") from None
+        raise
 
 
 def _check_kwargs(factory: Callable[..., Any], config: Config) -> None:

@@ -30,10 +30,10 @@ class Distribution(struct.PyTreeNode):
         noise = _uniform(key, self.log_probs.size + self.mean.size)
         gumbel = -jnp.log(-jnp.log(noise[: self.log_probs.size])).reshape(self.log_probs.shape)
         normal = jax.scipy.special.ndtri(noise[self.log_probs.size :]).reshape(self.mean.shape)
-        return Action((self.log_probs + gumbel).argmax(-1), self.mean + jnp.exp(self.log_std) * normal)
+        return Action(_largest(self.log_probs + gumbel), self.mean + jnp.exp(self.log_std) * normal)
 
     def mode(self) -> Action:
-        return Action(self.log_probs.argmax(-1), self.mean)
+        return Action(_largest(self.log_probs), self.mean)
 
     def log_prob(self, action: Action) -> jax.Array:
         chosen = action.discrete[..., None] == jnp.arange(self.log_probs.shape[-1])
@@ -45,6 +45,10 @@ class Distribution(struct.PyTreeNode):
         finite = jnp.where(self.log_probs > FORBIDDEN / 2, self.log_probs, 0)
         gaussian = self.log_std + 0.5 * (1 + _LOG_2PI)
         return -(jnp.exp(self.log_probs) * finite).sum((-2, -1)) + gaussian.sum(-1)
+
+
+def _largest(scores: jax.Array) -> jax.Array:
+    return scores.argmax(-1).astype(jnp.int32)  # also in 64-bit mode
 
 
 def _uniform(key: jax.Array, count: int) -> jax.Array:

@@ -38,15 +38,16 @@ def refuse_to_overwrite(run_dir: Path) -> None:
 
 
 @contextmanager
-def hold(run_dir: Path) -> Iterator[None]:
+def hold(run_dir: Path, new: bool = False) -> Iterator[Path]:
     """Create the folder and keep other trainers out. The system frees the lock however this process ends.
 
-    If nothing is written in it, the folders that were made for it are removed again.
+    `new` takes a numbered folder that must not exist yet, and moves on to the next number if a run started at
+    the same moment has taken it. If nothing is written, the folders that were made are removed again.
     """
-    new_folders = [folder for folder in (run_dir, *run_dir.parents) if not folder.exists()]
-    lock, holder = filelock.FileLock(run_dir / ".lock"), run_dir / ".holder"
+    made = [folder for folder in run_dir.parents if not folder.exists()]
     try:
-        run_dir.mkdir(parents=True, exist_ok=True)
+        run_dir, created = _create(run_dir, new)
+        lock, holder = filelock.FileLock(run_dir / ".lock"), run_dir / ".holder"
         lock.acquire(timeout=0)
         holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", encoding="utf-8")
     except filelock.Timeout:
@@ -57,15 +58,29 @@ def hold(run_dir: Path) -> Iterator[None]:
     except OSError as error:
         raise ConfigError(f"Cannot use {run_dir} as a run folder: {error.strerror}.") from None
     try:
-        yield
+        yield run_dir
     finally:
         holder.unlink(missing_ok=True)
         lock.release()
         with suppress(OSError):
-            if new_folders and not (run_dir / CONFIG_FILE).exists():
+            if created and not (run_dir / CONFIG_FILE).exists():
                 Path(lock.lock_file).unlink(missing_ok=True)
-                for folder in new_folders:
+                for folder in (run_dir, *made):
                     folder.rmdir()
+
+
+def _create(run_dir: Path, new: bool) -> tuple[Path, bool]:
+    """The folder, and whether it had to be made."""
+    while True:
+        try:
+            run_dir.mkdir(parents=True)
+            return run_dir, True
+        except FileExistsError:
+            if not new:
+                run_dir.mkdir(exist_ok=True)  # raises if it is a file
+                return run_dir, False
+            stem, _, number = run_dir.name.rpartition("-")
+            run_dir = run_dir.with_name(f"{stem}-{int(number) + 1}")
 
 
 def write_config(run_dir: Path, config: Config) -> None:

@@ -63,6 +63,7 @@ def train(
         ContractError: The environment breaks the slot contract.
         KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
     """
+    new = run_dir is None and not resume
     if run_dir is None:
         run_dir = run_folder.default_run_dir(config_and_env(config, env, overrides)[0], resume)
     folder = Path(run_dir).expanduser()
@@ -70,9 +71,9 @@ def train(
         config = folder / run_folder.CONFIG_FILE
     settings, env = config_and_env(config, env, overrides)
     device = find_device(settings.platform)
-    say(f"Training {settings.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
     use_compilation_cache()
-    with jax.default_device(device), run_folder.hold(folder):
+    with jax.default_device(device), run_folder.hold(folder, new) as folder:
+        say(f"Training {settings.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
         if not resume:
             run_folder.refuse_to_overwrite(folder)
         checkpoint = open_latest(folder) if saved_in(folder) else None

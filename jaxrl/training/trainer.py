@@ -1,7 +1,7 @@
 """A run's state, and the step that every kind of world shares: learning from a rollout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -92,7 +92,7 @@ class Trainer(ABC):
 
         return jax.jit(init)(key)
 
-    def check_teams(self, teams: Mapping[str, Sequence[bool]] | Any) -> None:
+    def check_teams(self, teams: Mapping[str, Any]) -> None:
         """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
         for one, other in combinations(self.learning, 2):
             for key in ("gamma", "gae_lambda"):

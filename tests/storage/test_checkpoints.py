@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.config.load import load_config
 from jaxrl.storage.checkpoints import FORMAT_VERSION, CheckpointWriter, open_latest, saved_in
 from jaxrl.storage.metrics_log import MetricsLog, read_metrics
+from jaxrl.storage.run_folder import default_run_dir, hold
 
 
 def write(folder, updates, keep=2):
@@ -68,3 +70,9 @@ def test_metrics_past_the_checkpoint_and_torn_lines_are_dropped(tmp_path):
     assert [(line["update"], line["lost"]) for line in read_metrics(tmp_path)] == [(n, None) for n in range(1, 5)]
     events = EventAccumulator(str(tmp_path)).Reload().Scalars("Zoë [1]/return")
     assert [(event.step, event.value) for event in events] == [(10, 0), (20, 0), (30, 2), (40, 2)]
+
+
+def test_runs_that_start_together_get_a_folder_each():
+    planned = default_run_dir(load_config({"env": "games/tag.py:make"}), resume=False)
+    with hold(planned, new=True) as first, hold(planned, new=True) as second:
+        assert (first.name, second.name) == ("tag-1", "tag-2")

@@ -13,7 +13,7 @@ from jaxrl.envs.host.recipe import Copies, Recipe, adapter_for
 from jaxrl.envs.host.source import Source
 from jaxrl.envs.host.worlds import HostWorlds, LocalWorlds, PooledWorlds
 from jaxrl.envs.naming import Spaces
-from jaxrl.errors import ConfigError, users_code
+from jaxrl.errors import ConfigError, users_code, warn
 from jaxrl.slots.spec import WorldSpec
 
 
@@ -41,8 +41,10 @@ def open_host_worlds(env: Any, factory: Any, config: Config, known: Mapping[str,
 def _probe(source: Source, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:
     with users_code():
         spec = first_spec(source.worlds[0], config, known)
-    # A group with patterns may have its first agent later.
-    check_group_names(config, [*spec.groups, *(name for name, group in config.groups.items() if group.agents)])
+    awaited = [name for name, group in config.groups.items() if group.agents and name not in spec.groups]
+    check_group_names(config, [*spec.groups, *awaited])
+    for name in awaited:  # its first agent may come later, or the pattern may be misspelt
+        warn(f"No agent so far matches groups.{name}.agents: {', '.join(config.groups[name].agents)}", set())
     for name in [*spec.groups, *config.groups]:
         if config.for_group(name).network.critic == "world_state":
             raise ConfigError("network.critic=world_state needs a JAX world. Use shared or separate.")

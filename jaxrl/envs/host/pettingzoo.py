@@ -48,7 +48,8 @@ def _make(pettingzoo: Any, form: str, env_id: str, /, **kwargs: Any) -> Any:
 class _AgentsWorld(World):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._action_masks = getattr(getattr(env, "unwrapped", env), "action_masks", None)
+        owners = (env, getattr(env, "unwrapped", env))  # not all wrappers hand attributes on
+        self._action_masks = next((owner.action_masks for owner in owners if hasattr(owner, "action_masks")), None)
         self._masks_take_agent = callable(self._action_masks) and bool(inspect.signature(self._action_masks).parameters)
 
     def spaces(self, agent: Agent) -> Spaces:

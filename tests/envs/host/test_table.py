@@ -164,6 +164,7 @@ SINGLETON = Counter()
         (lambda: SINGLETON, {"num_envs": 2}, "same environment"),
         (lambda: gymnasium.make_vec("CartPole-v1", 2), {"workers": 1}, "env.workers=0"),
         (Counter, {"teams": {"red": "red_*"}}, "matches no pattern"),
+        ("gymnasium:CartPole-v1", {"kwargs": {"rendr_mode": 1}}, "takes no 'rendr_mode'"),
         ("gymnasium:CartPol-v1", {}, "'CartPole-v1'"),
         ("mpe2.simple_spread_v3:env", {}, "'mpe2.simple_spread_v4'"),
         ("pettingzoo:tictacto_v3", {}, "'tictactoe_v3'"),
