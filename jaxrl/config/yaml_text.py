@@ -18,6 +18,8 @@ _MERGE = _TAG + "merge"
 # PyYAML follows YAML 1.1, where 3e-4 is text, 010 is eight, 1:30 is ninety and 2024-01-01 is a date.
 _INT = re.compile(r"[-+]?\d[\d_]*$")
 _FLOAT = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$")
+# Text copied from a web page is often indented, and spaced after its colons, with no-break spaces.
+_PASTED_SPACES = re.compile("(^|:)[ \u00a0]+", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,6 +55,7 @@ def read_text(path: Path) -> str:
 
 def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
     """The value in `text`, and the line of each key in it. `source` names the text in messages."""
+    text = _PASTED_SPACES.sub(lambda spaces: spaces[0].replace("\u00a0", " "), text)
     try:
         _check_limits(text, source)
         loader = _Loader(text)

@@ -118,8 +118,8 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 def _find(env_id: str) -> Any:
     kind, _, name = env_id.partition(":")
-    if env_id in BUILT_IN:
-        return BUILT_IN[env_id]
+    if env_id.lower() in BUILT_IN:
+        return BUILT_IN[env_id.lower()]
     if kind in LIBRARIES:
         return LIBRARIES[kind](name)
     if kind == OBJECT:

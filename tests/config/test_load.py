@@ -37,7 +37,7 @@ def test_numbers_as_people_write_them(text, number):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "# nothing\n", "---\n...\n", "ppo:\nenv:\n  kwargs:\ngroups:\n", "network: {memory: LSTM}"]
+    "text", ["", "# nothing\n", "---\n...\n", "ppo:\nenv:\n  kwargs:\ngroups:\n", "network:\n\xa0\xa0memory:\xa0LSTM"]
 )
 def test_these_all_mean_the_defaults(text):
     assert to_data(load(text)) == to_data(load_config())
