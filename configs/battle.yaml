@@ -2,8 +2,8 @@
 total_steps: 200k
 env:
   id: magent2.environments.battle_v4:parallel_env
-  # At the usual penalty of -0.1 a policy gives up attacking before it has ever hit anyone.
-  kwargs: {map_size: 20, max_cycles: 100, attack_penalty: -0.01}
+  # With a penalty for attacking, a policy can give that up before it has ever hit anyone.
+  kwargs: {map_size: 20, max_cycles: 100, attack_penalty: 0}
   num_envs: 8
   teams: {red: "red_*", blue: "blue_*"}
 groups:

@@ -15,6 +15,7 @@ from jaxrl.errors import ConfigError, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
+NOT_SAVED = "Python object, not saved: "
 # The wheel carries the repository's configs/ folder as shipped/.
 _IN_WHEEL = Path(__file__).with_name("shipped")
 SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
@@ -52,7 +53,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def to_data(config: Config) -> dict[str, Any]:
-    """Plain values that YAML can hold. Any other object in `env.kwargs` is kept as its repr."""
+    """Plain values that YAML can hold. Any other object in `env.kwargs` leaves only a marker."""
     return _plain(config)
 
 
@@ -65,11 +66,11 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return value.tolist()
+    if getattr(value, "shape", None) == ():  # a NumPy scalar
+        return value.item()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value if type(value) in (str, int, float, bool, type(None)) else repr(value)
+    return value if type(value) in (str, int, float, bool, type(None)) else f"{NOT_SAVED}{value!r:.200}"
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

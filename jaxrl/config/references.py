@@ -20,6 +20,16 @@ def pin(reference: Any, folders: Iterable[Path]) -> Any:
     return next((f"{path.resolve()}:{name}" for path in paths if path.is_file()), reference)
 
 
+def without_folder(reference: str) -> str:
+    file, _, name = reference.rpartition(":")
+    return f"{Path(file).name}:{name}" if file.endswith(".py") else reference
+
+
+def relocate(reference: str, folders: Iterable[Path]) -> str:
+    """If the file is no longer where it was, one of the same name in `folders`."""
+    return reference if Path(reference.rpartition(":")[0]).is_file() else pin(without_folder(reference), folders)
+
+
 def resolve(reference: str, other_prefixes: Iterable[str] = ()) -> Any:
     """`other_prefixes` are offered when there is no such module."""
     where, _, name = reference.rpartition(":")

@@ -139,7 +139,9 @@ class CheckpointConfig(Section):
     keep: Count = 3
     """How many checkpoints to keep. Each also holds the best policy so far."""
     best_by: str = "episode_return"
-    """The metric, smoothed over about ten updates, whose highest value marks the best policy."""
+    """The metric, smoothed over about ten updates, whose highest value marks the best policy:
+    `episode_return`, `life_return` or `life_length`, a group's own as `NAME/life_return`, or one of the
+    environment's `stats`."""
 
 
 class Config(Section):

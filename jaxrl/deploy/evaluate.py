@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from functools import cache
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,8 +17,7 @@ from jaxrl.rollout.host import Players
 from jaxrl.rollout.play import play
 from jaxrl.rollout.summary import Metrics
 from jaxrl.slots.spec import WorldSpec
-from jaxrl.storage.checkpoints import open_latest
-from jaxrl.storage.policies import BEST, LATEST, check_fits, read_weights, stored_spaces
+from jaxrl.storage.policies import check_fits, read_policies, stored_spaces, weights_from
 from jaxrl.storage.run_folder import CONFIG_FILE
 
 DEFAULT_EPISODES = 100
@@ -53,9 +51,9 @@ def evaluate(
     wanted = next(number for number in (lives, episodes, DEFAULT_EPISODES) if number is not None)
     if not isinstance(wanted, Integral) or wanted < 1:
         raise ConfigError(f"The number of episodes or lives must be a whole number of at least 1, not {wanted!r}.")
-    checkpoint = open_latest(Path(run_dir))
+    checkpoint, arrays = read_policies(run_dir, best)
     # A run trained on a GPU must still open on a laptop.
-    config, env = config_and_env(Path(run_dir) / CONFIG_FILE, env, {"platform": "auto"} | overrides)
+    config, env = config_and_env(checkpoint.run_dir / CONFIG_FILE, env, {"platform": "auto"} | overrides)
     config = config.with_env(
         max_episode_ticks=config.env.max_episode_ticks or TICK_CAP, num_envs=min(config.env.num_envs, int(wanted))
     )
@@ -67,7 +65,7 @@ def evaluate(
         models = build_models(worlds.spec, config)
         trained = learning(models)
         check_fits(checkpoint, trained, unused=models.keys() - trained.keys())
-        weights = jax.device_put(read_weights(checkpoint, trained, BEST if best else LATEST))
+        weights = jax.device_put(weights_from(arrays, trained))
 
         @cache
         def players_for(spec: WorldSpec) -> Players:

@@ -11,9 +11,8 @@ import numpy as np
 from jaxrl.errors import ConfigError, ContractError, suggest
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.events import Obs
-from jaxrl.slots.single import MASK_KEY, check_parts, mask_in, read_parts
-from jaxrl.storage.checkpoints import open_latest
-from jaxrl.storage.policies import BEST, LATEST, read_weights, rebuild
+from jaxrl.slots.single import check_parts, mask_in, read_parts
+from jaxrl.storage.policies import read_policies, rebuild, weights_from
 
 
 class Policy:
@@ -63,9 +62,7 @@ class Policy:
         try:
             parts = read_parts(group, obs)
             check_parts(group, parts)
-            if mask is None and f"obs.{MASK_KEY}" not in parts:  # in a JAX world that name is an input like any other
-                mask = mask_in(obs)
-            mask = group.actions.read_mask(mask, (), np)
+            mask = group.actions.read_mask(mask_in(obs) if mask is None else mask, (), np)
             if (blocked := group.actions.blocked_branches(mask, np)).any():
                 raise ContractError(f"action_mask forbids every action of branch {blocked.argmax()}.")
         except ContractError as error:
@@ -116,7 +113,7 @@ def load_policy(
         seed: Seeds the draws of actions.
         trust_code: Allow importing the encoder modules that the run names in `network.encoders`.
     """
-    checkpoint = open_latest(Path(path))
+    checkpoint, arrays = read_policies(path, best)
     groups = checkpoint.meta["groups"]
     if group is None and len(groups) > 1:
         raise ConfigError(f"The run has several groups ({', '.join(groups)}). Choose one with group=.")
@@ -128,5 +125,5 @@ def load_policy(
         raise ConfigError(
             f"This policy runs the code in {', '.join(own_code)}. If you trust that, pass trust_code=True."
         )
-    model = rebuild(name, groups[name])
-    return Policy(model, read_weights(checkpoint, {name: model}, BEST if best else LATEST)[name], seed)
+    model = rebuild(name, groups[name], [checkpoint.run_dir, Path.cwd()])
+    return Policy(model, weights_from(arrays, {name: model})[name], seed)

@@ -61,10 +61,10 @@ class JaxMarlWorld(SlotEnv):
     def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
         obs, env_state = self._env.reset(key)
         rewards, alive = dict.fromkeys(self._env.agents, 0.0), dict.fromkeys(self._env.agents, True)
-        return (env_state, 0), self._timestep(env_state, obs, rewards, alive, False, False)
+        return (env_state, 0, alive), self._timestep(env_state, obs, rewards, alive, False, False)
 
     def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
-        env_state, ticks = state
+        env_state, ticks, was_alive = state
         actions = {
             agent: jax.tree.map(lambda part, slot=slot: part[slot], action[group])
             for group, agents in self._members.items()
@@ -73,14 +73,15 @@ class JaxMarlWorld(SlotEnv):
         # `step` would reset at once and drop the final observation.
         obs, env_state, rewards, dones, _ = self._env.step_env(key, env_state, actions)
         dones = {agent: jnp.reshape(flag, ()).astype(bool) for agent, flag in dones.items()}
-        return (env_state, ticks + 1), self._read_step(env_state, ticks + 1, obs, rewards, dones)
+        alive, cut = self._survivors(env_state, ticks + 1, dones, was_alive)
+        return (env_state, ticks + 1, alive), self._timestep(env_state, obs, rewards, alive, dones["__all__"], cut)
 
-    def _read_step(self, env_state: Any, ticks: jax.Array, obs: Any, rewards: Any, dones: Any) -> TimeStep:
+    def _survivors(self, env_state: Any, ticks: jax.Array, dones: Any, was_alive: Any) -> tuple[Any, Any]:
+        """Who is alive, and whether the episode has run out of time."""
         limit = getattr(self._env, "max_steps", getattr(self._env, "num_inner_steps", None))
         timed_out = dones["__all__"] & (limit is not None and ticks >= limit)
         # At the limit most environments set every agent's `done`, which then says nothing about death.
-        alive = {agent: ~dones[agent] | timed_out for agent in self._env.agents}
-        return self._timestep(env_state, obs, rewards, alive, dones["__all__"], timed_out)
+        return {agent: ~dones[agent] | (timed_out & was_alive[agent]) for agent in self._env.agents}, timed_out
 
     def _timestep(self, env_state: Any, obs: Any, rewards: Any, alive: Any, done: Any, cut: Any) -> TimeStep:
         masks = self._masks(env_state)
@@ -97,9 +98,11 @@ class JaxMarlWorld(SlotEnv):
 
     def _masks(self, env_state: Any) -> Any:
         for method in ("get_legal_moves", "get_avail_actions"):
+            if not hasattr(self._env, method):
+                continue
             try:
                 masks = getattr(self._env, method)(env_state)
-            except (AttributeError, NotImplementedError):
+            except NotImplementedError:
                 continue
             continuous = any(type(self._env.action_space(agent)).__name__ == "Box" for agent in self._env.agents)
             return None if continuous else masks
@@ -120,13 +123,17 @@ class SmaxWorld(JaxMarlWorld):
         self._teams = {agent: int(index >= env.num_allies) for index, agent in enumerate(env.agents)}
         self.num_teams = max(self._teams.values()) + 1  # 1 against a scripted enemy
 
-    def _read_step(self, env_state: Any, ticks: jax.Array, obs: Any, rewards: Any, dones: Any) -> TimeStep:
-        env, done = self._env, dones["__all__"]
-        units = getattr(env_state, "state", env_state).unit_alive
-        standing = jnp.stack([units[: env.num_allies].any(), units[env.num_allies :].any()])
-        result = (0.5 + (standing.astype(float) - standing[::-1]) / 2)[: self.num_teams]
-        leaders = [env.agents[0], env.agents[-1]][: self.num_teams]
-        alive = {agent: ~dones[agent] for agent in env.agents}
-        step = self._timestep(env_state, obs, dict.fromkeys(env.agents, 0.0), alive, done, done & standing.all())
-        team_reward = jnp.stack([rewards[agent] for agent in leaders])
+    def _survivors(self, env_state: Any, ticks: jax.Array, dones: Any, was_alive: Any) -> tuple[Any, Any]:
+        return {agent: ~dones[agent] for agent in self._env.agents}, dones["__all__"] & self._standing(env_state).all()
+
+    def _timestep(self, env_state: Any, obs: Any, rewards: Any, alive: Any, done: Any, cut: Any) -> TimeStep:
+        agents, standing = self._env.agents, self._standing(env_state).astype(jnp.float32)
+        result = (0.5 + (standing - standing[::-1]) / 2)[: self.num_teams]
+        team_reward = jnp.array([rewards[agent] for agent in (agents[0], agents[-1])[: self.num_teams]])
+        step = super()._timestep(env_state, obs, dict.fromkeys(agents, 0.0), alive, done, cut)
         return step.replace(team_reward=team_reward, team_result=result, stats={"win_rate": result[0] == 1})
+
+    def _standing(self, env_state: Any) -> jax.Array:
+        """Whether each side has a unit left."""
+        units, allies = getattr(env_state, "state", env_state).unit_alive, self._env.num_allies
+        return jnp.stack([units[:allies].any(), units[allies:].any()])

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from jaxrl.config.load import Source, load_config
+from jaxrl.config.load import NOT_SAVED, Source, load_config
 from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
@@ -53,36 +52,35 @@ def open_worlds(config: Config, env: Any = None, known: Mapping[str, Spaces] | N
 
     `known` holds the groups of a stored run. A host world keeps their names, even for those that appear late.
     """
-    named = _Named(config.env.id)
     try:
-        given = named.found if env is None else env
+        given = _find(config.env.id) if env is None else env
     except ConfigError as error:
         raise mistake_at(config, ("env", "id"), str(error)) from None
     made, factory = given, None
     if callable(given):
-        made, factory = _call(given, config), named if env is None else given
+        from_file = env is None and ".py:" in config.env.id
+        made, factory = _call(given, config), _InFile(config.env.id, given) if from_file else given
     if isinstance(made, VectorEnv) or (adapter_for(made) and not _is_jax(made)):
         with closing(open_host_worlds(made, factory, config, known or {})) as worlds:
             yield worlds
     else:
-        yield JaxWorlds(_as_slot_env(made, config), config)
+        with users_code():  # an adapter looks at a first reset
+            slot_env = _as_slot_env(made, config)
+        yield JaxWorlds(slot_env, config)
 
 
 @dataclass
-class _Named:
-    """A factory that travels to a worker as its id, and is looked up again there."""
+class _InFile:
+    """A factory from a file, which no worker could import by name. It travels as its reference instead."""
 
-    env_id: str
-
-    @cached_property
-    def found(self) -> Any:
-        return _find(self.env_id)
+    reference: str
+    factory: Callable[..., Any]
 
     def __call__(self, **kwargs: Any) -> Any:
-        return self.found(**kwargs)
+        return self.factory(**kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Named, (self.env_id,)
+        return resolve, (self.reference,)
 
 
 def _is_jaxmarl(env: Any) -> bool:
@@ -135,6 +133,11 @@ def _find(env_id: str) -> Any:
 
 
 def _call(factory: Callable[..., Any], config: Config) -> Any:
+    for key, value in config.env.kwargs.items():
+        if NOT_SAVED in repr(value):
+            raise ConfigError(
+                f"env.kwargs.{key} held a Python object, which a run cannot save. Pass it again, from Python."
+            )
     _check_kwargs(factory, config)
     try:
         with users_code():

@@ -93,9 +93,9 @@ def _natural_encoder(space: spaces.Space) -> str:
 
 
 def _is_channels_first(shape: tuple[int, ...]) -> bool:
-    """An image is taken to have its channels last, unless only the first axis looks like them."""
+    """Channels come last, unless the last two axes make a square or only the first is small enough."""
     first, middle, last = shape
-    return first < last and (middle == last or (first <= 4 and first < middle))
+    return first != middle == last or (first <= 4 and first < min(middle, last))
 
 
 def _checked(encoder: str, name: str, space: spaces.Space, is_sequence: bool) -> str:

@@ -38,7 +38,7 @@ def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int) ->
         index=(stream % times) * slots + stream // times,
         valid=valid,
         reload=~valid | ~jnp.pad(follows, ((0, 0), (1, 0))),
-        filled=valid[:, 0].sum(),
+        filled=valid[:, 0].sum(dtype=jnp.int32),
     )
 
 

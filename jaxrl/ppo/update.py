@@ -20,6 +20,7 @@ from jaxrl.slots.moments import Moments
 from jaxrl.slots.packed import chunk_size, fold_flagged, merge_axes, take
 
 KL_MARGIN = 1.5
+_MOST_FLOATS = 1 << 25  # of observations at once: images are four times larger as floats than in the buffer
 
 
 class Learner(struct.PyTreeNode):
@@ -135,4 +136,5 @@ def _observe(model: Model, moments: dict[str, Moments], group: GroupTrajectory) 
         seen = {name: model.inputs[name].observe(take(obs[name], index), index < flags.size) for name in moments}
         return {name: moments[name].merge(seen[name]) for name in moments}
 
-    return fold_flagged(merge, moments, flags, chunk_size(flags.size, smallest_on_cpu=1024))
+    fits = _MOST_FLOATS // max(sum(part.size // flags.size for part in obs.values()), 1) + 1
+    return fold_flagged(merge, moments, flags, min(chunk_size(flags.size, smallest_on_cpu=1024), fits))

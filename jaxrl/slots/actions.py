@@ -89,6 +89,8 @@ class ActionLayout:
         """
         if mask is None:
             return xp.ones((*batch, self.mask_width), bool)
+        if not batch and isinstance(mask, list):  # with a batch, a list would be one by slot
+            mask = tuple(mask)
         pieces = [xp.asarray(piece) for piece in _mask_pieces(mask)]
         if pieces and all(p.ndim > len(batch) and p.shape[: len(batch)] == batch for p in pieces):
             flat = xp.concatenate([piece.reshape(*batch, -1) for piece in pieces], axis=-1)

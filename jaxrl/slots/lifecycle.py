@@ -58,9 +58,15 @@ def share_rewards(before: dict[str, Presence], tick: Tick) -> Tick:
     num_teams = tick.world.team_reward.shape[-1]
     total = sum(team_sum(tick.outcomes[name].reward * p.alive, p.team, num_teams) for name, p in before.items())
     members = sum(team_sum(p.alive, p.team, num_teams) for p in before.values())
+    shared = tick.world.team_reward + total / jnp.maximum(members, 1)
+    # What a newborn is paid is the same reward again.
+    unpaid = {
+        name: view.presence.replace(birth_reward=0 * view.presence.birth_reward) for name, view in tick.views.items()
+    }
     return tick.replace(
-        outcomes={name: o.replace(reward=jnp.zeros_like(o.reward)) for name, o in tick.outcomes.items()},
-        world=tick.world.replace(team_reward=tick.world.team_reward + total / jnp.maximum(members, 1)),
+        outcomes={name: own.replace(reward=jnp.zeros_like(own.reward)) for name, own in tick.outcomes.items()},
+        world=tick.world.replace(team_reward=shared, stray_reward=jnp.zeros_like(tick.world.stray_reward)),
+        views={name: view.replace(presence=unpaid[name]) for name, view in tick.views.items()},
     )
 
 

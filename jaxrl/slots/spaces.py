@@ -95,9 +95,10 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
             return {"type": "Box", "shape": list(shape_of(space)), "dtype": str(space.dtype), **bounds}
         case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
         case spaces.MultiDiscrete():
-            return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", **sizes, "dtype": str(space.dtype)}
     assert isinstance(space, spaces.MultiBinary)
     return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
@@ -115,9 +116,10 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
             return spaces.Box(low, high, shape, dtype.type)
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"])
+            options = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # older gymnasium has no choice
+            return spaces.Discrete(data["n"], start=data["start"], **options)
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(data["nvec"], start=data["start"])
+            return spaces.MultiDiscrete(data["nvec"], data["dtype"], start=data["start"])
     return spaces.MultiBinary(data["n"])
 
 

@@ -42,6 +42,10 @@ class Checkpoint:
     path: Path
     meta: dict[str, Any]
 
+    @property
+    def run_dir(self) -> Path:
+        return self.path.parents[1]
+
     def read(self, item: str) -> Arrays:
         stored = _checkpointer().restore((self.path / item).resolve())
         return {unquote(name): array for name, array in stored.items()}
@@ -70,7 +74,7 @@ def open_latest(run_dir: Path) -> Checkpoint:
 
 def set_aside_newer(checkpoint: Checkpoint) -> None:
     """Move the damaged checkpoints that `open_latest` passed over out of a resumed run's way."""
-    for path in saved_in(checkpoint.path.parents[1]):
+    for path in saved_in(checkpoint.run_dir):
         if int(path.name) > int(checkpoint.path.name):
             shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
             path.rename(path.with_suffix(".damaged"))

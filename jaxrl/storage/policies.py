@@ -1,18 +1,32 @@
 """A stored policy: the description that rebuilds its `Model`, and its weights."""
 
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from jaxrl.config.references import relocate, without_folder
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.spaces import space_from_json, space_to_json
 from jaxrl.slots.spec import GroupSpec
-from jaxrl.storage.checkpoints import Checkpoint
-from jaxrl.storage.named import from_named
+from jaxrl.storage.checkpoints import Checkpoint, open_latest
+from jaxrl.storage.named import Arrays, from_named
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
+
+
+def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, Arrays]:
+    """The newest whole checkpoint with its weights, read at once: a run that is still going will prune it."""
+    while True:
+        checkpoint = open_latest(Path(run_dir).expanduser())
+        try:
+            return checkpoint, checkpoint.read(BEST if best else LATEST)
+        except (OSError, ValueError):
+            if checkpoint.path.exists():
+                raise
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -24,13 +38,16 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
-def rebuild(name: str, description: Mapping[str, Any]) -> Model:
+def rebuild(name: str, description: Mapping[str, Any], folders: Sequence[Path]) -> Model:
+    """Encoder files that have moved are looked for in `folders`."""
     group = GroupSpec(name, 1, *_spaces(description), description["world_state_size"])
-    return Model(group, NetworkConfig(**description["network"]))
+    network = NetworkConfig(**description["network"])
+    encoders = {part: relocate(encoder, folders) for part, encoder in network.encoders.items()}
+    return Model(group, network.model_copy(update={"encoders": encoders}))
 
 
-def read_weights(checkpoint: Checkpoint, models: Mapping[str, Model], item: str) -> dict[str, Weights]:
-    return from_named({name: model.weight_types() for name, model in models.items()}, checkpoint.read(item))
+def weights_from(arrays: Arrays, models: Mapping[str, Model]) -> dict[str, Weights]:
+    return from_named({name: model.weight_types() for name, model in models.items()}, arrays)
 
 
 def stored_spaces(checkpoint: Checkpoint) -> dict[str, Spaces]:
@@ -49,7 +66,7 @@ def check_fits(checkpoint: Checkpoint, models: Mapping[str, Model], unused: Coll
         differences += [f"{where}{key}: saved {saved[key]}, now {now[key]}" for key in now if saved[key] != now[key]]
     if differences:
         lines = "".join(f"\n  {difference}" for difference in sorted(differences))
-        raise ConfigError(f"The run in {checkpoint.path.parents[1]} has another network or other spaces:{lines}")
+        raise ConfigError(f"The run in {checkpoint.run_dir} has another network or other spaces:{lines}")
 
 
 def _spaces(description: Mapping[str, Any]) -> Spaces:
@@ -62,4 +79,5 @@ def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],
         **{f"network.{key}": value for key, value in network},
+        "network.encoders": {part: without_folder(encoder) for part, encoder in network.encoders.items()},
     }

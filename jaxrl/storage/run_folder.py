@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl.config.load import to_yaml
+from jaxrl.config.load import load_config, to_yaml
 from jaxrl.config.schema import Config
 from jaxrl.envs.registry import LIBRARIES, OBJECT
 from jaxrl.errors import ConfigError
@@ -20,14 +20,22 @@ METRICS_FILE = "metrics.jsonl"
 
 
 def default_run_dir(config: Config, resume: bool) -> Path:
-    """`runs/NAME-N`, named after the world: the next free N, or with `resume` the last one used."""
+    """`runs/NAME-N`, named after the world: the next free N, or with `resume` that world's last."""
     where, _, name = config.env.id.rpartition(":")
     if where and where.partition(":")[0] not in (*LIBRARIES, OBJECT):  # a factory's name says less than its file's
         name = Path(where).stem if where.endswith(".py") else where.rpartition(".")[2]
     stem = re.sub(r"[^\w.-]+", "_", name)
     suffixes = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
-    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
-    return Path("runs") / f"{stem}-{max(last, 1) if resume else last + 1}"
+    numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+    same_world = [n for n in numbers if resume and _world_of(Path("runs") / f"{stem}-{n}") == config.env.id]
+    return Path("runs") / f"{stem}-{same_world[-1] if same_world else max(numbers, default=0) + 1}"
+
+
+def _world_of(run_dir: Path) -> str | None:
+    try:
+        return load_config(run_dir / CONFIG_FILE).env.id
+    except ConfigError:
+        return None
 
 
 def refuse_to_overwrite(run_dir: Path) -> None:

@@ -1,15 +1,28 @@
 """The best policy so far."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.errors import ConfigError, suggest
+from jaxrl.config.schema import Config
+from jaxrl.config.validate import mistake_at
+from jaxrl.errors import suggest
 from jaxrl.policy.model import Weights
 from jaxrl.rollout.summary import Metrics
 
 _MEMORY = 0.9  # of the moving average, which so spans about ten updates
 _WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
+
+
+def check_best_by(config: Config, groups: Iterable[str], stats: Iterable[str]) -> None:
+    """Before the run starts: once it has, a wrong name would already have cost the best policy so far."""
+    figures = ("episode_return", "life_return", "life_length")
+    names = [*figures, *stats, *(f"{group}/{figure}" for group in groups for figure in figures)]
+    if (name := config.checkpoint.best_by).removeprefix("stats/") not in names:
+        raise mistake_at(
+            config, ("checkpoint", "best_by"), f"checkpoint.best_by cannot be '{name}'. {suggest(name, names)}"
+        )
 
 
 @dataclass
@@ -25,11 +38,7 @@ class Best:
 
     def consider(self, metrics: Metrics, weights: dict[str, Weights]) -> None:
         """`weights` are those that played the rollout behind `metrics`, not those learnt from it."""
-        if self.metric not in metrics:
-            raise ConfigError(
-                f"checkpoint.best_by: there is no metric '{self.metric}'. {suggest(self.metric, metrics)}"
-            )
-        value = metrics[self.metric]
+        value = metrics.get(self.metric)
         if value is None or not math.isfinite(value):
             return
         self.scores_seen += 1

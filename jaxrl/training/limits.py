@@ -1,6 +1,8 @@
 """Refusing a run that cannot work, before anything compiles."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,27 @@ from jaxrl.training.trainer import Trainer
 _BOOKKEEPING_BYTES = 100  # flags, rewards, targets and indices, for each slot on each tick
 _WEIGHT_COPIES = 8  # gradients, Adam's moments, the best policy, and the copies being saved
 _ACTIVATIONS = 40  # floats for each hidden unit of each decision in a minibatch, with their gradients
+_ADVICE = "Lower env.num_envs, ppo.rollout_length, network.hidden, ppo.minibatch_size or the world's capacity."
 
 
 def check_memory(trainer: Trainer, device: Any, num_worlds: int) -> None:
     needed, available = estimate_bytes(trainer, num_worlds), _memory_of(device)
     if needed > available:
+        kind = device.platform.upper()
         raise ConfigError(
-            f"This run needs about {needed / 1e9:,.1f} GB, and the {device.platform.upper()} has "
-            f"{available / 1e9:,.1f} GB. Lower env.num_envs, ppo.rollout_length, network.hidden, "
-            "ppo.minibatch_size or the world's capacity."
+            f"This run needs about {needed / 1e9:,.1f} GB, and the {kind} has {available / 1e9:,.1f} GB. {_ADVICE}"
         )
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """The estimate cannot see what an environment or an encoder allocates as it runs."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise ConfigError(f"The device ran out of memory ({str(error).splitlines()[0][:200]}). {_ADVICE}") from None
 
 
 def estimate_bytes(trainer: Trainer, num_worlds: int) -> int:

@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from jaxrl.envs.registry import OBJECT
 from jaxrl.errors import ContractError, Interrupted, JaxrlError
 from jaxrl.rollout.summary import Metrics, named_groups, to_python
 from jaxrl.slots.faults import raise_first
@@ -46,6 +47,8 @@ class Loop:
             self._save(writer)
         if progress.decisions < config.total_steps:
             resume = f"jaxrl train --run-dir {shlex.quote(str(self._run_dir))} --resume"
+            if config.env.id.startswith(f"{OBJECT}:"):
+                resume = f"jaxrl.train(env=..., run_dir={str(self._run_dir)!r}, resume=True)"
             raise Interrupted(f"Stopped after update {progress.update}, and saved. To go on:\n  {resume}")
 
     def _update(self, log: MetricsLog) -> Metrics:

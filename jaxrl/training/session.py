@@ -13,7 +13,7 @@ from jaxrl.ppo.optimizer import init_optimizer
 from jaxrl.ppo.update import Learner
 from jaxrl.storage.checkpoints import Checkpoint, CheckpointWriter
 from jaxrl.storage.named import from_named, to_named
-from jaxrl.storage.policies import BEST, LATEST, check_fits, describe, read_weights
+from jaxrl.storage.policies import BEST, LATEST, check_fits, describe, weights_from
 from jaxrl.training.best import Best
 from jaxrl.training.metrics import Progress
 from jaxrl.training.trainer import RunState, Trainer
@@ -59,7 +59,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     def read(name: str, types: Any) -> Any:
         return from_named({name: types}, arrays)[name]
 
-    weights = read_weights(checkpoint, trainer.learning, LATEST)
+    weights = weights_from(checkpoint.read(LATEST), trainer.learning)
     optimizers = read("optimizer", {name: jax.eval_shape(init_optimizer, own.params) for name, own in weights.items()})
     key = read("key", jax.eval_shape(jax.random.key, 0))
     ongoing = None
@@ -79,7 +79,7 @@ def _restore_best(trainer: Trainer, checkpoint: Checkpoint) -> Best:
     if best.metric != trainer.config.checkpoint.best_by:
         return Best(trainer.config.checkpoint.best_by)
     if best.update is not None:
-        best.weights = read_weights(checkpoint, trainer.learning, BEST)
+        best.weights = weights_from(checkpoint.read(BEST), trainer.learning)
     return best
 
 

@@ -18,7 +18,7 @@ from jaxrl.storage.metrics_log import read_metrics
 from jaxrl.storage.policies import stored_spaces
 from jaxrl.training.backends import trainer_for
 from jaxrl.training.display import figure, say
-from jaxrl.training.limits import check_memory
+from jaxrl.training.limits import check_memory, explaining_exhaustion
 from jaxrl.training.loop import Loop
 from jaxrl.training.session import Session, begin, restore
 from jaxrl.training.trainer import Trainer
@@ -72,7 +72,7 @@ def train(
     settings, env = config_and_env(config, env, overrides)
     device = find_device(settings.platform)
     use_compilation_cache()
-    with jax.default_device(device), run_folder.hold(folder, new) as folder:
+    with jax.default_device(device), explaining_exhaustion(), run_folder.hold(folder, new) as folder:
         say(f"Training {settings.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
         if not resume:
             run_folder.refuse_to_overwrite(folder)

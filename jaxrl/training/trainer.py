@@ -17,11 +17,12 @@ from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learn import Carry, LearnReport, learn
 from jaxrl.ppo.optimizer import init_optimizer
 from jaxrl.ppo.update import Learner
-from jaxrl.rollout.summary import Summary, summarize
+from jaxrl.rollout.summary import Summary, named_groups, summarize
 from jaxrl.rollout.tally import Tally, count
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import Faults, any_fault
 from jaxrl.slots.spec import WorldSpec
+from jaxrl.training.best import check_best_by
 
 
 class Ongoing(struct.PyTreeNode):
@@ -61,6 +62,7 @@ class Trainer(ABC):
         self.worlds, self.config = worlds, config
         self.compilations = 0
         self._fit(worlds.spec)
+        check_best_by(config, named_groups({**config.groups, **self.models}), worlds.stat_names)
         if worlds.spec.num_teams == 1:
             self.check_teams({name: [True] for name in self.learning})
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import jaxrl
-from jaxrl.config.load import load_config
+from jaxrl.config.load import load_config, to_data
 from jaxrl.envs.jax_worlds import JaxWorlds
 from tests.support.worlds import Clock
 
@@ -89,6 +89,19 @@ def test_an_empty_mask_can_be_allowed_and_counted():
     assert (seen["truncations"], seen["deaths"], seen["life_length"], seen["episode_return"]) == (64, 0, 16, 34)
 
 
+def test_a_shared_reward_is_not_counted_again_for_a_respawn():
+    def respawning(step, tick, action):
+        return step.replace(reward=step.reward * (tick > 0), alive=jnp.array([True, tick % 2 == 0]))
+
+    assert jaxrl.check({"env": {"shared_reward": True}}, env=Clock(respawning))["episode_return"] == 50
+
+
+def test_kwargs_that_a_run_cannot_save_are_asked_for_again():
+    saved = to_data(load_config({"env": {"id": "walk", "kwargs": {"size": np.array([9])}}}))
+    with pytest.raises(jaxrl.ConfigError, match=r"env\.kwargs\.size"):
+        jaxrl.check(saved)
+
+
 def test_a_shared_reward_is_the_members_mean_and_counts_once():
     env = Clock(lambda step, tick, action: step.replace(reward=jnp.array([1.0, 3.0]) * (tick > 0)))
     seen = jaxrl.check({"env": {"shared_reward": True}}, env=env)
@@ -104,6 +117,7 @@ def test_a_shared_reward_is_the_members_mean_and_counts_once():
         ({"env": "missing.py:make"}, "no file missing.py"),
         ({"env": "tests.support.worlds:Recal"}, "'Recall'"),
         ({"env": {"kwargs": {"figthers": 2}}}, "'figthers'.*'fighters'"),
+        ({"checkpoint": {"best_by": "kils"}}, "'kils'.*'kills'"),
         ({"groups": {"agnet": {}}}, "'agnet'.*'agent'"),
         ({"env": "walk", "network": {"critic": "world_state"}}, "no world_state"),
         ({"env": {"num_envs": "1B"}}, "GB.*env.num_envs"),

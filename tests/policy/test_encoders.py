@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +14,9 @@ from jaxrl.policy.inputs import plan_inputs
 from jaxrl.policy.model import Model
 from jaxrl.rollout.trajectory import Decision
 from jaxrl.slots.spec import GroupSpec
+from jaxrl.storage.checkpoints import Checkpoint
+from jaxrl.storage.policies import check_fits, describe, rebuild
+from tests.support.runs import ROOT
 
 
 def model_for(space, **network):
@@ -28,6 +34,7 @@ def image(*shape):
         (spaces.Box(0, 1, (3, 3, 2), np.int8), "mlp", (3, 3, 2)),
         (image(7, 7, 3), "cnn", (3,)),
         (image(4, 84, 84), "cnn", (4,)),
+        (spaces.Box(0, 1, (17, 9, 9)), "cnn", (17,)),
         (image(210, 160), "cnn", (1,)),
         (image(512, 512, 3), "cnn", (3,)),
         (spaces.Box(0, 1, (13, 13, 41)), "cnn", (41,)),
@@ -84,3 +91,14 @@ class Noisy(nnx.Module):
 def test_an_encoder_that_does_not_fit(encoders, named):
     with pytest.raises(jaxrl.ConfigError, match=named):
         model_for(spaces.Box(0, 1, (4,)), encoders=encoders)
+
+
+def test_a_stored_policy_finds_its_encoder_after_a_move():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "encoders.md").read_text(encoding="utf-8"), re.DOTALL)
+    Path("old").mkdir()
+    Path("old/mine.py").write_text(code)
+    stored = describe(model_for(spaces.Box(0, 1, (4,)), encoders={"obs": f"{Path('old/mine.py').resolve()}:Lidar"}))
+    Path("old").rename("new")
+    moved = rebuild("agent", stored, [Path("new")])
+    check_fits(Checkpoint(Path("new/checkpoints/1"), {"groups": {"agent": stored}}), {"agent": moved})
+    assert moved.config.encoders["obs"].endswith("new/mine.py:Lidar")

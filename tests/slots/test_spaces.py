@@ -17,6 +17,8 @@ SPACES = [
     spaces.Box(-1, 1, ()),
     spaces.MultiDiscrete([[2, 3], [4, 5]], start=[[1, 0], [-2, 0]]),
     spaces.MultiBinary(3),
+    spaces.MultiDiscrete([3, 2], np.int32),
+    spaces.Discrete(3, dtype=np.int32),
     spaces.Dict(
         {"move": spaces.Box(-2, 2, (2,)), "use": spaces.Tuple([spaces.Discrete(4), spaces.MultiBinary([2, 2])])}
     ),
@@ -50,7 +52,8 @@ def test_dict_keys_are_matched_by_name():
 
 
 @pytest.mark.parametrize(
-    "mask", [[1, 0, 1, 0, 1], (np.int8([1, 0, 1]), np.int8([0, 1])), {"b": [0, 1], "a": [1.0, 0, 1]}]
+    "mask",
+    [[1, 0, 1, 0, 1], [[1, 0, 1], [0, 1]], (np.int8([1, 0, 1]), np.int8([0, 1])), {"b": [0, 1], "a": [1.0, 0, 1]}],
 )
 def test_a_mask_may_be_flat_or_nested_like_the_space(mask):
     layout = ActionLayout(spaces.Dict({"a": spaces.Discrete(3), "b": spaces.Discrete(2)}))

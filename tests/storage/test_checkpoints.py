@@ -8,7 +8,7 @@ import jaxrl
 from jaxrl.config.load import load_config
 from jaxrl.storage.checkpoints import FORMAT_VERSION, CheckpointWriter, open_latest, saved_in
 from jaxrl.storage.metrics_log import MetricsLog, read_metrics
-from jaxrl.storage.run_folder import default_run_dir, hold
+from jaxrl.storage.run_folder import default_run_dir, hold, write_config
 
 
 def write(folder, updates, keep=2):
@@ -76,3 +76,11 @@ def test_runs_that_start_together_get_a_folder_each():
     planned = default_run_dir(load_config({"env": "games/tag.py:make"}), resume=False)
     with hold(planned, new=True) as first, hold(planned, new=True) as second:
         assert (first.name, second.name) == ("tag-1", "tag-2")
+
+
+def test_resuming_finds_the_same_worlds_folder():
+    easy, hard = (load_config({"env": f"game.py:{level}"}) for level in ("easy", "hard"))
+    for config in (easy, hard):
+        with hold(default_run_dir(config, resume=True)) as folder:
+            write_config(folder, config)
+    assert [default_run_dir(config, resume=True).name for config in (easy, hard)] == ["game-1", "game-2"]

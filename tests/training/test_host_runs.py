@@ -25,7 +25,8 @@ def test_sixty_worlds_of_66_or_67_ticks_train_stop_resume_and_evaluate():
         lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").read_text().count("\n") > 11, process
     )
     workers = [child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline())]
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal does: to the workers too
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    workers[0].send_signal(signal.SIGTERM)  # as a cluster does
     _, err = process.communicate()
     assert process.returncode == 1 and err.startswith("Stopped after") and "--resume" in err
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)

@@ -162,3 +162,14 @@ def test_the_step_lowers_for_accelerators_with_no_callback_and_no_float64(defaul
     code = "\n".join(line for line in module.splitlines() if not line.startswith("#loc"))
     assert "stablehlo.while" in code and re.search("tf.aliasing_output|jax.buffer_donor", code)
     assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv)|f64>", code)
+
+
+def test_the_step_traces_in_64_bit_mode():
+    with jax.enable_x64():
+        config = load_config(SMALL)
+        trainer = DeviceTrainer(JaxWorlds(Zoo(), config), config)
+        state = RunState(
+            jax.random.key(0), jax.eval_shape(trainer.init_learners, jax.random.key(0)), trainer.saved_types()
+        )
+        stepped = jax.eval_shape(trainer.step, state, trainer.hypers(0))[0]
+    assert [leaf.dtype for leaf in jax.tree.leaves(stepped)] == [leaf.dtype for leaf in jax.tree.leaves(state)]

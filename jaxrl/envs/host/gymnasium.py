@@ -26,12 +26,13 @@ def factory(name: str) -> Callable[..., Any]:
     module, _, env_id = name.rpartition(":")
     if module:
         import_module(module)
-    known = [*gymnasium.registry, *(key.rpartition("-v")[0] for key in gymnasium.registry)]
-    if env_id not in known:
+    versions = [spec for key, spec in gymnasium.registry.items() if env_id in (key, key.rpartition("-v")[0])]
+    if not versions:
         hint = "" if module else " If a package registers it, write gymnasium:PACKAGE:ID."
         raise ConfigError(f"Gymnasium has no environment '{env_id}'. {suggest(env_id, gymnasium.registry)}{hint}")
     # The slot table checks all that Gymnasium's checker does, and words it better.
-    return partial(gymnasium.make, env_id, disable_env_checker=True)
+    # By its spec and not its id, which a worker may not have registered.
+    return partial(gymnasium.make, max(versions, key=lambda spec: spec.version or 0), disable_env_checker=True)
 
 
 def _report(obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any) -> Report:
@@ -78,7 +79,7 @@ class VectorSource(Source):
         self._env = env
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         # `has_wrapper_attr`, because asking an async environment for what it lacks kills its workers.
-        self._has_masks = hasattr(env, "call") and all(env.call("has_wrapper_attr", "action_masks"))
+        self._has_masks = hasattr(env.unwrapped, "call") and all(env.unwrapped.call("has_wrapper_attr", "action_masks"))
         self._idle_action = env.single_action_space.sample()
 
     def seed(self, seed: int) -> None:
@@ -94,7 +95,7 @@ class VectorSource(Source):
         for index, world in enumerate(self.worlds):
             final = info["final_obs"][index] if ended[index] and self._mode == AutoresetMode.SAME_STEP else None
             if not actions[index]:  # the step that only resets it is no transition
-                yield Report({AGENT: world.now})
+                yield Report({AGENT: world.now}, takes_time=False)
                 continue
             seen, mask = world.now
             world.resets_next_step = ended[index] and self._mode == AutoresetMode.NEXT_STEP
@@ -107,7 +108,7 @@ class VectorSource(Source):
         self._look(obs, info, only=index)
 
     def _look(self, obs: Any, info: dict[str, Any], only: int | None = None) -> None:
-        masks = self._env.call("action_masks") if self._has_masks else None  # type: ignore[attr-defined]
+        masks = self._env.unwrapped.call("action_masks") if self._has_masks else None  # type: ignore[attr-defined]
         for index, seen in enumerate(iterate(self._env.observation_space, obs)):
             if only in (None, index):
                 given = MASK_KEY in info and info.get(f"_{MASK_KEY}", [True] * len(self.worlds))[index]

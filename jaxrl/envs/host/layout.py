@@ -50,8 +50,10 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
     specs = {}
     for name, own in {**known, **{groups[agent]: own for agent, own in agents.items()}}.items():
         expected = listed[name] if listed[name] <= max(_TRUSTED_DECLARATION, 2 * living[name]) else 2 * living[name]
-        slots = config.env.capacity if config.env.capacity and len(listed) == 1 else max(expected, 1)
-        specs[name] = GroupSpec(name, min(slots, config.env.capacity or slots), *own)
+        limit = config.env.capacity
+        # With a limit, a group gets all of it, unless the world has declared how few of its agents are in that group.
+        slots = limit if limit and (len(listed) == 1 or not declared) else max(expected, 1)
+        specs[name] = GroupSpec(name, min(slots, limit or slots), *own)
     return _spec_of(specs, config)
 
 

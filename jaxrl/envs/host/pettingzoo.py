@@ -24,7 +24,7 @@ def factory(name: str) -> Callable[..., Any]:
     for form, registry in (("parallel", pettingzoo.parallel_registry), ("aec", pettingzoo.aec_registry)):
         for env_id in registry:
             if _plain(wanted) in (_plain(env_id), _plain(env_id.rpartition("/")[2])):
-                return partial(_make, pettingzoo, form, env_id)
+                return partial(_make, pettingzoo, form, registry[env_id])  # a worker may not have registered it
     known = [_plain(env_id.rpartition("/")[2]) for env_id in pettingzoo.aec_registry]
     hint = "" if module else " If a package registers it, write pettingzoo:PACKAGE:ID."
     raise ConfigError(f"PettingZoo has no environment '{wanted}'. {suggest(wanted, known)}{hint}")
@@ -35,13 +35,12 @@ def _plain(env_id: str) -> str:
     return env_id.replace(".", "/").replace("-v", "_v")
 
 
-def _make(pettingzoo: Any, form: str, env_id: str, /, **kwargs: Any) -> Any:
+def _make(pettingzoo: Any, form: str, spec: Any, /, **kwargs: Any) -> Any:
     try:
-        return pettingzoo.make(form, env_id, **kwargs)
+        return pettingzoo.make(form, spec, **kwargs)
     except pettingzoo.env_registry.exceptions.FailedToImport as error:
-        family = env_id.partition("/")[0]
         raise ConfigError(
-            f"{env_id} needs more: {error.__cause__}. Install it: pip install 'pettingzoo[{family}]'"
+            f"{spec.id} needs more: {error.__cause__}. Install it: pip install 'pettingzoo[{spec.namespace}]'"
         ) from None
 
 
@@ -62,7 +61,8 @@ class _AgentsWorld(World):
         mask = mask_in(obs, info)
         if mask is None and callable(self._action_masks):
             mask = self._action_masks(agent) if self._masks_take_agent else self._action_masks()
-            mask = mask[agent] if isinstance(mask, Mapping) and agent in mask else mask
+            # Copied, because the next agent's may be built in the same array.
+            mask = copy.deepcopy(mask[agent] if isinstance(mask, Mapping) and agent in mask else mask)
         return obs, mask
 
 
@@ -84,6 +84,8 @@ class _Actions(dict):
 class ParallelWorld(_AgentsWorld):
     def reset(self, seed: int | None) -> Report:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", "observations, infos")
+        self._living: list[Agent] = []
+        self._lingering: set[Agent] = set()  # ended, and still listed
         return self._report(obs, {}, {}, {}, infos)
 
     def step(self, actions: dict[Agent, Any]) -> Report:
@@ -91,21 +93,25 @@ class ParallelWorld(_AgentsWorld):
         obs, rewards, died, cut, infos = unpack(
             result, "step", "observations, rewards, terminations, truncations, infos"
         )
+        if not (isinstance(died, Mapping) and isinstance(cut, Mapping)):
+            raise ContractError("terminations and truncations must be dicts by agent.")
+        # An end for all is one for each, whether or not it is still listed.
+        if died.get(ALL):
+            died = {agent: not cut.get(agent) or died.get(agent) for agent in self._living} | {ALL: True}
+        elif cut.get(ALL):
+            cut = dict.fromkeys([*self._living, ALL], True)
         report = self._report(obs, rewards, died, cut, infos)
-        if ALL in died or ALL in cut:
-            report.done, report.cut = bool(died.get(ALL) or cut.get(ALL)), not died.get(ALL)
-        else:
-            report.done = not report.acting and not report.waiting
+        report.done = bool(died.get(ALL) or cut.get(ALL)) if ALL in died or ALL in cut else not self._living
         return report
 
     def _report(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Report:
-        given = {"observations": obs, "rewards": rewards, "terminations": terminations, "truncations": truncations}
-        for name, value in given.items():
-            if not isinstance(value, Mapping):
-                raise ContractError(f"{name} must be a dict by agent, not a {type(value).__name__}.")
+        if not (isinstance(obs, Mapping) and isinstance(rewards, Mapping)):
+            raise ContractError("rewards and observations must be dicts by agent.")
         died = {agent for agent, flag in terminations.items() if flag}
         truncated = {agent: obs.get(agent) for agent, flag in truncations.items() if flag and agent not in died}
-        living = [agent for agent in self.env.agents if agent not in died and agent not in truncated]
+        gone = {agent for agent in self._lingering if agent not in obs}.union(died, truncated)
+        self._lingering = gone.intersection(self.env.agents)
+        self._living = living = [agent for agent in self.env.agents if agent not in gone]
         infos = infos or {}
         acting = {agent: self._view(agent, obs[agent], infos.get(agent)) for agent in living if agent in obs}
         waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()

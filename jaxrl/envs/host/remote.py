@@ -1,6 +1,7 @@
 """The trainer's handle on one worker process."""
 
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
@@ -78,6 +79,9 @@ class Remote:
     def end(self, wait: bool) -> None:
         if wait and self.need is None:
             self._process.join(_CLOSE_SECONDS)
+        if sys.platform != "win32" and self._process.pid is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with whatever it has started
         self._process.kill()
         self._process.join()
         self._connection.close()

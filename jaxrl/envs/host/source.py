@@ -24,8 +24,8 @@ class Report:
     rewards: Mapping[Agent, Any] = field(default_factory=dict)
     died: Collection[Agent] = ()
     truncated: Mapping[Agent, Any] = field(default_factory=dict)  # the final observation; None = the last one seen
-    done: bool = False
-    cut: bool = False  # at `done`, those still living are truncated and do not die
+    done: bool = False  # any who are still living die with it
+    takes_time: bool = True  # it counts towards `env.max_episode_ticks`
 
 
 class World(ABC):

@@ -69,7 +69,7 @@ class SlotTable:
 
     def advance(self, report: Report) -> None:
         """Record a tick, and reset the world if that ended its episode."""
-        self.ticks += 1
+        self.ticks += report.takes_time
         unclaimed = self._pay(report.rewards)
         all_go_on = not report.died and not report.truncated and self.living.keys() <= report.acting.keys()
         cut_teams = set() if all_go_on else self._end_lives(report)
@@ -80,7 +80,7 @@ class SlotTable:
             self.reset(None)
         else:
             self._seat_the_living(report, unclaimed)
-        if unclaimed and not self._config.env.shared_reward:
+        if unclaimed:
             self._outcome.stray_reward[self.index] = sum(unclaimed.values())
 
     def fault(self, agent: Agent, message: str) -> ContractError:
@@ -104,7 +104,7 @@ class SlotTable:
                 seat.seats.outcome.reward[seat.slot] = reward
         for team, reported in shared.items():
             self._outcome.team_reward[self.index, team] = math.fsum(reported) / len(reported)
-        return unclaimed
+        return {} if self._config.env.shared_reward else unclaimed  # theirs would be the same reward again
 
     def _number(self, agent: Agent, given: Any) -> float:
         try:
@@ -128,18 +128,16 @@ class SlotTable:
         return {self._truncate(agent, obs) for agent, obs in cut.items()}
 
     def _end_episode(self, report: Report, timed_out: bool, cut_teams: set[int]) -> None:
-        cut = timed_out or report.cut
-        was_cut = cut or bool(cut_teams)
         surviving_teams = cut_teams | {seat.team for seat in self.living.values()}
         # Those acting come first: asking what another sees may write over their observation.
         for agent in sorted(self.living, key=lambda agent: agent not in report.acting):
-            if cut:
+            if timed_out:
                 self._truncate(agent, report.acting[agent][0] if agent in report.acting else self.world.observe(agent))
             else:
                 self._end(agent)
         outcome, row = self._outcome, self.index
         outcome.done[row], outcome.timed_out[row], outcome.team_done[row] = True, timed_out, True
-        if was_cut:
+        if timed_out or cut_teams:
             outcome.team_cut[row] = [team not in surviving_teams for team in range(self._host.spec.num_teams)]
 
     def _end(self, agent: Agent) -> None:

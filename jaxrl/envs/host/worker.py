@@ -38,7 +38,9 @@ def main(connection: Connection, recipe: bytes, shares: list[range], num_worlds:
 def _tie_to_the_trainer() -> None:
     """Signals are for the trainer, which saves and then closes its workers. If it is killed, they follow."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which a simulator started from here would inherit
+    if sys.platform != "win32":
+        os.setpgrp()  # so that such a simulator is spared the terminal's Ctrl-C, and is ended with its worker
     if sys.platform == "linux":  # this holds even while the environment hangs in C
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import jaxrl
 from tests.support.host import Counter, Ledger, Replay, drive, started
@@ -59,6 +59,34 @@ def test_both_flags_mean_death_and_an_empty_world_is_over_unless_it_says_otherwi
     assert not seen[1].world.done and not presence[1].alive.any() and presence[2].born.all()
 
 
+def test_an_end_for_all_needs_no_flag_for_each(capsys):
+    _, _, outcomes, _ = play((["a"], {"a": A}), ([], {"a": B}, {}, {"__all__": True}))
+    assert outcomes[1].ended.all() and not outcomes[1].truncated.any()
+    _, _, outcomes, seen = play((["a"], {"a": A}), ([], {"a": B}, {}, {}, {"__all__": True}))
+    assert outcomes[1].truncated.all() and seen[1].final_obs["agent"]["obs"].tolist() == [[[2, 2]]]
+    assert not capsys.readouterr().err
+
+
+def test_the_dead_stay_dead_in_a_list_that_is_never_pruned():
+    both = ["a", "b"]
+    _, presence, _, seen = play(
+        (both, {"a": A, "b": B}), (both, {"a": A}, {}, {"b": True}), (both, {"a": A}), (both, {}, {}, {"a": True})
+    )
+    assert presence[2].alive.tolist() == [[1, 0]] and seen[3].world.done
+
+
+def test_a_mask_method_may_reuse_its_array_for_each_agent():
+    class Masked(Replay):
+        mask = np.ones(5, bool)
+
+        def action_masks(self, agent):
+            self.mask[:2] = agent == "a"
+            return self.mask
+
+    with started(Masked((["a", "b"], {"a": A, "b": B}))) as worlds:
+        assert worlds.exchange.tick.views["agent"].mask[0, :, 0].tolist() == [True, False]
+
+
 def test_a_shared_reward_is_the_mean_of_what_each_teams_members_report():
     agents = ["red_0", "red_1", "red_2", "blue_0"]
     obs, teams = dict.fromkeys(agents, A), {"red": "red_*", "blue": "blue_*"}
@@ -79,7 +107,7 @@ def test_a_shared_reward_is_the_mean_of_what_each_teams_members_report():
         (({"b": B}, {}, {}, {}, {"b": {"action_mask": [1, 0, 0, 0, 0]}}), {}, "agent 'b', tick 1 .*branch 1"),
         (({"a": B * np.inf}, {}, {}, {"a": True}), {}, "agent 'a'.*the final obs"),
         (({"b": B},), {"capacity": 1}, "agent 'b'.*env.capacity"),
-        (([B],), {}, "observations must be a dict"),
+        (([B],), {}, "observations must be dicts"),
     ],
 )
 def test_a_mistake_names_its_agent(tick, env_keys, named):
@@ -124,7 +152,8 @@ def test_masks_are_found_and_arrays_that_are_written_over_do_no_harm(mask_in):
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 def test_a_vectorised_environment_gives_only_real_transitions(mode, mask_in):
     makers = [lambda length=length: Counter(length, mask_in, shared=False) for length in (2, 3)]
-    with started(SyncVectorEnv(makers, autoreset_mode=mode), env_keys={"num_envs": 64}) as worlds:
+    env = VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode))
+    with started(env, env_keys={"num_envs": 64, "max_episode_ticks": 4}) as worlds:
         seen = drive(worlds, 9)
     for world, length in enumerate((2, 3)):
         steps = []

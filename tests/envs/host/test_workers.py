@@ -51,6 +51,25 @@ def test_a_lost_worker_is_restarted_and_no_transition_spans_the_crash(fail, name
     assert err.count("Worker") == 1 and named in err and "(worlds " in err
 
 
+SIMULATOR = """
+import subprocess
+from tests.support.host import Counter
+
+class Simulated(Counter):
+    def reset(self, seed=None, options=None):
+        simulator = subprocess.Popen(["sleep", "600"])
+        simulator.terminate()
+        simulator.wait(20)
+        return super().reset(seed)
+"""
+
+
+def test_a_world_from_a_file_can_start_and_stop_a_simulator():
+    Path("game.py").write_text(SIMULATOR)
+    with started("game.py:Simulated", env_keys={"workers": 1}) as worlds:
+        assert drive(worlds, 3)[-1].world.done
+
+
 def test_workers_that_keep_dying_end_the_run():
     env_keys = {"workers": 1, "max_restarts": 1, "kwargs": {"fail": "exit"}}
     with (
@@ -86,7 +105,8 @@ class Mine(gymnasium.Env):  # defined in __main__, with no guard around anything
         print(os.getpid(), os.environ["JAX_PLATFORMS"], flush=True)
         time.sleep(600)
 
-with open_worlds(load_config({"env": {"workers": 2, "num_envs": 2}}), Mine()) as worlds:
+gymnasium.register("Mine-v0", entry_point=Mine)
+with open_worlds(load_config({"env": {"id": "gymnasium:Mine-v0", "workers": 2, "num_envs": 2}})) as worlds:
     worlds.start([0])
     worlds.send(0)
     time.sleep(600)
