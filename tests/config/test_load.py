@@ -60,7 +60,7 @@ def test_overrides_merge_key_by_key_and_anchors_work():
 
 def test_the_resolved_config_reads_back_the_same():
     config = load("env: {kwargs: {text: '1e3', no: 'no', big: .inf, rate: 1e-8, sizes: {1: [2, 3]}}}\ngroups: {'12': }")
-    assert to_data(load(to_yaml(config))) == to_data(config)
+    assert to_yaml(load(to_yaml(config))) == to_yaml(config)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.yaml")))
