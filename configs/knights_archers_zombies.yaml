@@ -1,12 +1,14 @@
 # Needs: pip install 'pettingzoo[butterfly]'
-total_steps: 300k
+total_steps: 400k
 env:
-  id: pettingzoo:knights_archers_zombies_v11
-  num_envs: 8
-  workers: 2
-ppo:  # the world is slow, so each decision is learnt from more often
-  minibatch_size: 256
-  epochs: 4
-  learning_rate: 1e-3
-  gamma: 0.97
+  # The turn-based form, because the parallel one builds every observation twice.
+  id: pettingzoo.butterfly.knights_archers_zombies.knights_archers_zombies:env
+  kwargs: {obs_method: vector-sequence}  # a list of entities, which the policy attends over
+  num_envs: 32
+network:
+  hidden: 64
+ppo:
+  rollout_length: 128
+  minibatch_size: 512
+  epochs: 3
   gae_lambda: 0.9
