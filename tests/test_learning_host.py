@@ -1,5 +1,7 @@
 """Learning runs on Python environments, each for three seeds. Run them with `pytest -m slow -rP`."""
 
+import numpy as np
+import pettingzoo
 import pytest
 
 import jaxrl
@@ -38,10 +40,7 @@ def test_random_play_is_left_far_behind(config, group, episodes, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_one_policy_learns_both_sides_of_tictactoe_on_the_defaults(seed):
-    import numpy as np
-    import pettingzoo
-
-    policy = jaxrl.load_policy(jaxrl.train(env="pettingzoo:tictactoe_v3", total_steps=200_000, seed=seed).dir)
+    policy = jaxrl.load_policy(jaxrl.train(env="pettingzoo:tictactoe_v3", total_steps=500_000, seed=seed).dir)
     env, rng, outcomes = pettingzoo.make("aec", "classic/tictactoe-v3"), np.random.default_rng(0), {}
     for side in env.possible_agents:
         for _ in range(300):

@@ -65,4 +65,4 @@ def test_twenty_million_decisions_with_flat_memory_and_one_compilation():
         "soak", megabytes=quarters, **{key: last[key] for key in ("decisions", "births", "episodes", "wall_seconds")}
     )
     assert last["compilations"] == 1 and last["births"] > 500_000
-    assert quarters[3] < 1.02 * quarters[1]
+    assert quarters[3] < 1.02 * min(quarters[1:3])  # the first holds the compilation
