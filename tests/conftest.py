@@ -13,6 +13,13 @@ os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several test processes share one GPU
 
 
+def pytest_configure(config):
+    """The quick tests spend their time compiling tiny programs, which XLA does much faster unoptimised."""
+    if config.option.markexpr == "not slow":
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilation_cache(tmp_path_factory):
     """One cache for all workers and their subprocesses, and not the user's."""
