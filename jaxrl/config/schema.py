@@ -93,8 +93,11 @@ class PPOConfig(Section):
     """Decisions in a gradient step, at most. It is rounded down to whole rows, and is at least one row."""
     epochs: Count = 2
     """How often each decision is trained on."""
+    optimizer: Annotated[Literal["adam", "muon"], Word] = "adam"
+    """`muon` orthogonalises the steps of the hidden matrices. It often needs fewer decisions, and each step
+    costs more, so it suits slow worlds and large minibatches."""
     learning_rate: NonNegative = 2e-3
-    """Adam's step size at the start of the run."""
+    """The step size at the start of the run."""
     learning_rate_schedule: Schedule = "linear"
     """`linear` and `cosine` fall to zero at `total_steps`."""
     gamma: Fraction = 0.99

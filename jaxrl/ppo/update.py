@@ -97,7 +97,7 @@ def _run_epochs(
     def step(state: Any) -> Any:
         number, learner, totals = state
         batch = gather(minibatch(rows, orders[number // minibatches], number % minibatches, size))
-        learner, sums, drifted = gradient_step(model, learner, batch, hyper)
+        learner, sums, drifted = gradient_step(model, config, learner, batch, hyper)
         return (
             jnp.where(drifted, config.epochs * minibatches, number + 1),
             learner,
@@ -110,13 +110,17 @@ def _run_epochs(
     return learner, totals
 
 
-def gradient_step(model: Model, learner: Learner, batch: Batch, hyper: Hyper) -> tuple[Learner, StepSums, jax.Array]:
+def gradient_step(
+    model: Model, config: PPOConfig, learner: Learner, batch: Batch, hyper: Hyper
+) -> tuple[Learner, StepSums, jax.Array]:
     """Also says whether the policy has drifted past the target KL, in which case no step is taken."""
     weights = learner.weights
     (loss, sums), grads = jax.value_and_grad(ppo_loss, has_aux=True)(weights.params, model, weights, batch, hyper)
     drifted = sums.approx_kl > KL_MARGIN * hyper.target_kl * jnp.maximum(sums.count, 1)
     wanted = (sums.count > 0) & ~drifted
-    params, optimizer, norm = descend(weights.params, learner.optimizer, grads, hyper, wanted & jnp.isfinite(loss))
+    params, optimizer, norm = descend(
+        config.optimizer, weights.params, learner.optimizer, grads, hyper, wanted & jnp.isfinite(loss)
+    )
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     report = StepSums(
         loss=jax.tree.map(lambda total: jnp.where(finite, total, 0), sums),
