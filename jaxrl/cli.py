@@ -67,12 +67,13 @@ def evaluate(
     lives: Annotated[int | None, typer.Option(help="Count this many lives instead of episodes.")] = None,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions.")] = False,
     best: Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")] = False,
+    against: Annotated[str | None, typer.Option(help="The other teams' player: random, or a run's folder.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only one JSON object.")] = False,
 ) -> None:
     """Measure a trained policy in fresh worlds."""
     with redirect_stdout(sys.stderr):  # whatever the environment prints must not mix with the result
         options: dict[str, Any] = {"episodes": episodes, "lives": lives, "deterministic": deterministic, "best": best}
-        result = jaxrl.evaluate(run_dir, **options, **_overrides(overrides or []))
+        result = jaxrl.evaluate(run_dir, against=against, **options, **_overrides(overrides or []))
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
@@ -108,7 +109,16 @@ def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 
 def _overrides(words: list[str]) -> dict[str, Any]:
     overrides = parse_overrides(words)
-    for key in overrides.keys() & {"config", "run_dir", "resume", "episodes", "lives", "deterministic", "best"}:
+    for key in overrides.keys() & {
+        "config",
+        "run_dir",
+        "resume",
+        "episodes",
+        "lives",
+        "deterministic",
+        "best",
+        "against",
+    }:
         how = "Give the config's name alone" if key == "config" else f"Use the option --{key.replace('_', '-')}"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides

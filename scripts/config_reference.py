@@ -5,7 +5,9 @@ import typing
 
 from pydantic.fields import FieldInfo
 
-from jaxrl.config.schema import Config, GroupConfig, Section
+from jaxrl.config.lessons import Lesson
+from jaxrl.config.schema import Config, GroupConfig
+from jaxrl.config.section import Section
 
 INTRODUCTION = """\
 # Config reference
@@ -25,7 +27,7 @@ or Windows-1252, at most 1 MB with its aliases expanded, and nested at most 32 d
 def reference() -> str:
     sections = {f"{name}.": type(value) for name, value in Config() if isinstance(value, Section)}
     lines = [INTRODUCTION]
-    tables: dict[str, type[Section]] = {"": Config, **sections, "groups.NAME.": GroupConfig}
+    tables: dict[str, type[Section]] = {"": Config, **sections, "groups.NAME.": GroupConfig, "env.params.NAME.": Lesson}
     for prefix, section in tables.items():
         lines += [f"## {prefix.rstrip('.') or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import yaml_text
+from jaxrl.config.lessons import Lesson
 from jaxrl.config.references import pin
-from jaxrl.config.schema import Config, Section
+from jaxrl.config.schema import Config
+from jaxrl.config.section import Section
 from jaxrl.config.validate import validate
 from jaxrl.config.values import flatten
 from jaxrl.config.yaml_text import KeyPath
@@ -16,6 +18,7 @@ from jaxrl.errors import ConfigError, suggest
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 NOT_SAVED = "Python object, not saved: "
+_SHORT_FORMS = {"env": "env.id", "self_play": "self_play.enabled"}
 # The wheel carries the repository's configs/ folder as shipped/.
 _IN_WHEEL = Path(__file__).with_name("shipped")
 SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
@@ -48,7 +51,11 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise ConfigError(f"'{argument}' is not an override. Write key=value, such as ppo.epochs=4.")
         key = key.strip()
-        overrides[key] = text if key == "env.id" else yaml_text.parse(text, f"The value of {key}")[0]
+        overrides[key] = (
+            text
+            if key in ("env.id", "init_from") and text != "null"
+            else yaml_text.parse(text, f"The value of {key}")[0]
+        )
     return overrides
 
 
@@ -62,6 +69,8 @@ def to_yaml(config: Config) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Lesson):
+        value = value.model_dump(exclude_none=True)
     if isinstance(value, Section | Mapping):
         return {_plain(key): _plain(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple):
@@ -88,26 +97,30 @@ def _find(source: str | os.PathLike[str]) -> Path:
 
 
 def _nest(data: Mapping[Any, Any]) -> dict[str, Any]:
-    """Expand dotted keys at the top level, and `env: NAME`, which is short for `env.id`."""
+    """Expand dotted keys at the top level, and the short forms `env: NAME` and `self_play: true`."""
     nested: dict[str, Any] = {}
     for key, value in data.items():
-        parts = ["env", "id"] if key == "env" and isinstance(value, str) else str(key).split(".")
-        for part in reversed(parts):
+        is_short = key in _SHORT_FORMS and isinstance(value, str | bool)
+        for part in reversed((_SHORT_FORMS[key] if is_short else str(key)).split(".")):
             value = {part: value}
         nested = _merge(nested, value)
     return nested
 
 
-def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any], path: KeyPath = ()) -> dict[str, Any]:
+    """Sections merge key by key. One sampler in `env.params` replaces another whole."""
     merged = dict(base)
     for key, value in changes.items():
         both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merge(merged[key], value) if both_sections else value
+        merged[key] = _merge(merged[key], value, (*path, key)) if both_sections and path != ("env", "params") else value
     return merged
 
 
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
-    """Make the files that `env.id` and `network.encoders` name absolute."""
+    """Make the files that `env.id`, `network.encoders` and `init_from` name absolute."""
+    if path == ("init_from",) and isinstance(value, str | os.PathLike):
+        found = (folder / Path(value).expanduser() for folder in folders)
+        return str(next((own.resolve() for own in found if own.exists()), value))
     if isinstance(value, Mapping) and path != ("env", "kwargs"):
         return {key: _pin_files(item, folders, (*path, key)) for key, item in value.items()}
     return pin(value, folders) if path == ("env", "id") or "encoders" in path else value

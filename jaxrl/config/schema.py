@@ -2,20 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from jaxrl.config.values import Count, Fraction, NonNegative, Positive, Whole, Word, flatten
+from jaxrl.config.lessons import Lessons
+from jaxrl.config.section import Section
+from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, Whole, Word, flatten
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_defaults(cls, value: Any) -> Any:
-        return {} if value is None else value
 
 
 def _mapping(value: Any) -> Any:
@@ -34,10 +27,13 @@ Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if
 
 class EnvConfig(Section):
     id: str = "arena"
-    """The world: `arena`, `walk`, `FILE.py:factory`, `package.module:factory`, `gymnasium:ID`,
+    """The world: `arena`, `ecosystem`, `walk`, `FILE.py:factory`, `package.module:factory`, `gymnasium:ID`,
     `pettingzoo:ID`, `jaxmarl:NAME` or `gymnax:ID`."""
     kwargs: Annotated[dict[str, Any], Named] = {}
     """Keyword arguments for the world's factory."""
+    params: Annotated[dict[str, Lessons], Named] = {}
+    """Named numbers that reach the world as it runs. Each is a constant, a sampler such as `{uniform: [0, 2]}`,
+    or a list of lessons."""
     num_envs: Count = 64
     """How many worlds run side by side."""
     capacity: Count | None = None
@@ -72,9 +68,12 @@ class NetworkConfig(Section):
     wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
     memory: Annotated[Literal["lstm", "gru", "none"], Word] = "lstm"
     """What an agent remembers with, from its birth to its end."""
-    critic: Annotated[Literal["shared", "separate", "world_state"], Word] = "shared"
+    critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
     """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
-    `world_state` is separate and also reads the environment's `world_state`."""
+    `world_state` is separate and also reads the environment's `world_state`. `team` is separate and also
+    attends over what the living team-mates observe."""
+    teammates: Count = 8
+    """How many team-mates of each group a `team` critic attends over, at most. It is always told their number."""
     normalize_observations: bool = True
     """Scale Box observations by the running mean and variance of those that were decided on."""
     normalize_values: bool = True
@@ -136,15 +135,40 @@ class GroupConfig(Section):
     `gae_lambda`."""
 
 
+class SelfPlayConfig(Section):
+    enabled: bool = False
+    """Train one team against past policies on the others. `self_play: true` turns it on, as does setting any
+    other key here."""
+    pool_size: Count = 10
+    """How many past policies can be met. A new one replaces the oldest."""
+    snapshot_every: Count | None = None
+    """Decisions between additions to the pool. `null` is a twentieth of `total_steps`."""
+    latest_share: Fraction = 0.5
+    """The share of episodes in which the opponent is the latest policy itself."""
+    sampling: Annotated[Literal["uniform", "hardest"], Word] = "uniform"
+    """How a past opponent is drawn. `hardest` favours those that the latest policy does worst against."""
+    turn_length: Count | None = None
+    """Teams take turns to learn, for this many decisions each. With `null` the side is drawn for each episode."""
+    initial_elo: Number = 1200
+    """Everyone's first rating."""
+    elo_k: Positive = 16
+    """The most that one match can move a rating."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_key_enables(cls, value: Any) -> Any:
+        return {"enabled": True} | value if isinstance(value, dict) else value or {"enabled": False}
+
+
 class CheckpointConfig(Section):
     every_seconds: NonNegative = 60
     """The time between checkpoints. 0 saves after every update. A run always saves when it ends."""
     keep: Count = 3
     """How many checkpoints to keep. Each also holds the best policy so far."""
-    best_by: str = "episode_return"
+    best_by: str | None = None
     """The metric, smoothed over about ten updates, whose highest value marks the best policy:
     `episode_return`, `life_return` or `life_length`, a group's own as `NAME/life_return`, or one of the
-    environment's `stats`."""
+    environment's `stats`. `null` is `episode_return`, or under self-play `elo`."""
 
 
 class Config(Section):
@@ -154,13 +178,20 @@ class Config(Section):
     """The run ends with the update that reaches this many decisions."""
     platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], Word] = "auto"
     """What to run on. `auto` takes a GPU or TPU when there is one."""
+    init_from: str | None = None
+    """An earlier run's folder, or one of its checkpoints, whose weights a new run starts from."""
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
     groups: Annotated[dict[str, GroupConfig], Named] = {}
+    self_play: SelfPlayConfig = SelfPlayConfig(enabled=False)
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written
+
+    @property
+    def best_by(self) -> str:
+        return self.checkpoint.best_by or ("elo" if self.self_play.enabled else "episode_return")
 
     def plays_randomly(self, group: str) -> bool:
         return group in self.groups and self.groups[group].random

@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jaxrl.config.schema import Config, GroupConfig, Section
+from jaxrl.config.lessons import Lesson
+from jaxrl.config.schema import Config, GroupConfig
+from jaxrl.config.section import Section
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
 
@@ -38,6 +40,8 @@ def mistake_at(config: Config, path: KeyPath, message: str) -> ConfigError:
 
 def _where(path: KeyPath, origins: Mapping[KeyPath, str]) -> str:
     origin = origins.get(path) or origins.get((".".join(path),))
+    if path[:2] == ("env", "params"):  # inside a list, only the name has a line
+        origin = origin or origins.get(path[:3])
     return f"{origin}: " if origin else ""
 
 
@@ -61,6 +65,8 @@ def _describe(mistake: Mapping[str, Any], prefix: KeyPath, origins: Mapping[KeyP
 
 def _suggest_key(path: KeyPath) -> str:
     """The nearest key in the same section, unless the very key belongs in another."""
+    if path[:2] == ("env", "params"):
+        return suggest(path[-1], Lesson.model_fields)
     sections = {name: type(value) for name, value in Config() if isinstance(value, Section)}
     for name, section in sections.items():
         if path[-1] in section.model_fields:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.rollout.matches import results
 from jaxrl.rollout.summary import Metrics, named_groups, with_stats
 from jaxrl.rollout.tally import Tally
 from jaxrl.rollout.trajectory import Trajectory
@@ -28,6 +29,7 @@ class Scorer:
         self._episodes_ended = np.zeros(worlds, int)
         self._lives: dict[str, list[Columns]] = {}  # by group, then by rollout
         self._episodes: list[Columns] = []
+        self._matches: list[Columns] = []
         self._rng = np.random.default_rng(seed)
         self.idle_ticks = 0  # since a counted life was last alive
 
@@ -51,6 +53,10 @@ class Scorer:
         episodes |= {("return", name): sums.episode_return(name) for name in [None, *born]}
         episodes |= {("stat", name): values for name, values in world.stats.items()}
         self._episodes.append({key: values[world.done] for key, values in episodes.items()})
+        if trajectory.matchups:
+            ended, result = jax.device_get(jax.jit(results)(trajectory, sums))
+            counted = ended & (self._by_lives | episodes["in_quota"])
+            self._matches.append({"result": result[counted], "side": np.asarray(trajectory.matchups.side)[counted]})
 
     def result(self) -> Metrics:
         episodes = _joined(self._episodes)
@@ -65,6 +71,7 @@ class Scorer:
         for name in named_groups(self._lives):
             own = _figures(episodes["return", name], _joined(self._lives[name]))
             result |= {f"{name}/{key}": value for key, value in own.items()}
+        result |= _match_figures(self._matches) if self._matches else {}
         for key in [key for key in episodes if key[0] == "stat"]:
             result = with_stats(result, _estimate(key[1], episodes[key]))
         return result
@@ -99,6 +106,17 @@ def _joined(parts: list[Columns]) -> Columns:
 def _figures(episode_returns: np.ndarray, lives: Columns) -> Metrics:
     figures: Metrics = {"lives": len(lives["capped"])} | _estimate("episode_return", episode_returns)
     return figures | _estimate("life_return", lives["life_return"]) | _estimate("life_length", lives["life_length"])
+
+
+def _match_figures(parts: list[Columns]) -> Metrics:
+    """Over all matches, and then by the team that the policy played."""
+    result, side = (np.concatenate([part[key] for part in parts]) for key in ("result", "side"))
+    figures: Metrics = {}
+    for prefix, own in {"": result, **{f"team_{team}/": result[side == team] for team in np.unique(side)}}.items():
+        figures |= {f"{prefix}matches": len(own)} | _estimate(f"{prefix}score", own)
+        shares = {"wins": own > 0.5, "draws": own == 0.5, "losses": own < 0.5}
+        figures |= {prefix + key: float(flags.mean()) if len(own) else None for key, flags in shares.items()}
+    return figures
 
 
 def _estimate(name: str, values: np.ndarray) -> Metrics:

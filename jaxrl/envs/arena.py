@@ -88,7 +88,7 @@ class Arena(SlotEnv):
 
     def _shoot(self, state: ArenaState, weapon: jax.Array, luck: jax.Array) -> tuple[ArenaState, jax.Array]:
         """The right weapon wounds the nearest enemy, and a wrong one mends it."""
-        distance = _distance(state.position, state.enemy_position)
+        distance = distances(state.position, state.enemy_position)
         fired = (state.health > 0) & (weapon > 0) & (distance.min(1) <= RANGE)
         pierced = weapon - 1 == state.weakness
         aimed_at = distance.argmin(1)[:, None] == jnp.arange(self.enemies)
@@ -105,7 +105,7 @@ class Arena(SlotEnv):
     def _enemies_act(self, state: ArenaState, move_luck: jax.Array, aim_luck: jax.Array) -> ArenaState:
         """Each strikes the nearest living fighter if it is adjacent, and otherwise closes in."""
         alive = state.health > 0
-        distance = jnp.where(alive, _distance(state.enemy_position, state.position), self.size)
+        distance = jnp.where(alive, distances(state.enemy_position, state.position), self.size)
         prey, adjacent = distance.argmin(1), distance.min(1) <= 1
         moves = alive.any() & ~adjacent & (move_luck < ENEMY_SPEED)
         heading = jnp.sign(state.position[prey] - state.enemy_position)
@@ -121,12 +121,10 @@ class Arena(SlotEnv):
             2 * state.position / (self.size - 1) - 1,
             state.health[:, None] / HEALTH,
             jax.nn.one_hot(state.weakness, WEAPONS) * in_briefing,
-            _nearest(state.position, state.enemy_position, jnp.array(True)),
-            _nearest(state.position, state.position, alive & ~jnp.eye(self.fighters, dtype=bool)),
+            nearest(state.position, state.enemy_position, jnp.array(True)),
+            nearest(state.position, state.position, alive & ~jnp.eye(self.fighters, dtype=bool)),
         ]
-        in_range = _distance(state.position, state.enemy_position).min(1) <= RANGE
-        may_move = ~in_briefing | (jnp.arange(len(MOVES)) == 0)
-        may_shoot = in_range[:, None] | (jnp.arange(1 + WEAPONS) == 0)
+        in_range = distances(state.position, state.enemy_position).min(1) <= RANGE
         out_of_time = state.tick >= self.time_limit
         return TimeStep(
             obs=jnp.concatenate(obs, axis=1),
@@ -134,7 +132,7 @@ class Arena(SlotEnv):
             alive=alive,
             done=out_of_time,
             truncated=out_of_time,
-            action_mask=(may_move, may_shoot),
+            action_mask=allowed(in_briefing, in_range),
             team_reward=KILL * kills[None],
             world_state=(state.position, state.health, state.enemy_position, state.enemy_health, state.weakness),
             stats={"kills": state.kills},
@@ -150,13 +148,18 @@ class Arena(SlotEnv):
         return jnp.where((side < 2)[:, None], cell, cell[:, ::-1])
 
 
-def _distance(these: jax.Array, those: jax.Array) -> jax.Array:
+def allowed(in_briefing: jax.Array, in_range: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The masks for moving and for shooting. Standing still and holding fire are always allowed."""
+    return ~in_briefing | (jnp.arange(len(MOVES)) == 0), in_range[:, None] | (jnp.arange(1 + WEAPONS) == 0)
+
+
+def distances(these: jax.Array, those: jax.Array) -> jax.Array:
     return jnp.abs(these[:, None] - those[None]).max(-1)
 
 
-def _nearest(viewers: jax.Array, others: jax.Array, present: jax.Array) -> jax.Array:
+def nearest(viewers: jax.Array, others: jax.Array, present: jax.Array) -> jax.Array:
     """`[viewer, TRACKED * 3]`: a 1 and the offset for each of the nearest others in sight, or zeros."""
-    distance = jnp.where(present, _distance(viewers, others), SIGHT + 1)
+    distance = jnp.where(present, distances(viewers, others), SIGHT + 1)
     features = []
     for _ in range(TRACKED):
         index, seen = distance.argmin(1), distance.min(1, keepdims=True) <= SIGHT

@@ -43,17 +43,23 @@ class GymnaxWorld(SlotEnv):
         self.action_space = to_gymnasium(env.action_space(self._params))
 
     def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
-        obs, state = self._env.reset(key, self._params)
+        obs, state = self._env.reset(key, self._with(params))
         return state, TimeStep(_one_slot(obs), jnp.zeros(1), jnp.ones(1, bool), done=False)
 
     def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
         # `step` would reset at once; `step_env` leaves the final observation, and the time limit, to us.
         action = jax.tree.map(lambda part: part[0], action)
-        obs, state, reward, terminated, _ = self._env.step_env(key, state, action, self._params)
+        own = self._with(params)
+        obs, state, reward, terminated, _ = self._env.step_env(key, state, action, own)
         terminated = jnp.reshape(terminated, ()).astype(bool)
-        truncated = jnp.reshape(self._env.is_truncated(state, self._params), ()).astype(bool)
+        truncated = jnp.reshape(self._env.is_truncated(state, own), ()).astype(bool)
         alive = ~terminated[None]
         return state, TimeStep(_one_slot(obs), jnp.reshape(reward, 1), alive, terminated | truncated, truncated)
+
+    def _with(self, params: Mapping[str, jax.Array]) -> Any:
+        """`env.params` may name any field of the environment's `EnvParams`."""
+        names = [field.name for field in dataclasses.fields(self._params) if field.name in params]
+        return self._params.replace(**{name: params[name] for name in names})
 
 
 def _one_slot(obs: Any) -> Any:

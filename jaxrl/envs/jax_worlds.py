@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.config.schema import Config
+from jaxrl.config.validate import mistake_at
 from jaxrl.envs.declared import declared_spec
-from jaxrl.errors import ContractError, users_code
+from jaxrl.envs.params import ParamTable, WatchedParams
+from jaxrl.errors import ContractError, suggest, users_code
 from jaxrl.slots.actions import Action
 from jaxrl.slots.contract import SlotEnv, TimeStep
 from jaxrl.slots.events import Tick, View
@@ -26,6 +28,11 @@ class WorldsState(struct.PyTreeNode):
     env: Any
     ticks: jax.Array  # since the episode began
     views: dict[str, View]
+    lessons: jax.Array  # [param]
+    luck: jax.Array  # [2, param] the episode's uniform and normal draws
+
+    def with_lessons(self, lessons: jax.Array) -> "WorldsState":
+        return self.replace(lessons=jnp.broadcast_to(lessons, self.lessons.shape))
 
 
 class JaxWorlds:
@@ -35,18 +42,24 @@ class JaxWorlds:
         self.env = env
         self.settings, self.count = config.env, config.env.num_envs
         self._by_group = isinstance(getattr(env, "capacity", None), Mapping)
+        self._params = ParamTable(config.env.params)
+        asked: set[str] = set()
         # Under `jit`, each of the user's functions is traced once however often it is used.
-        self._env_reset = jax.jit(lambda key: _call(env, "reset", key, {}))
-        self._env_step = jax.jit(lambda key, state, action: _call(env, "step", key, state, action, {}))
+        self._env_reset = jax.jit(lambda key, params: _call(env, "reset", key, WatchedParams(params, asked)))
+        self._env_step = jax.jit(lambda params, *rest: _call(env, "step", *rest, WatchedParams(params, asked)))
         key = jax.eval_shape(jax.random.key, 0)
-        self.spec = declared_spec(env, config, lambda: jax.eval_shape(self._env_reset, key)[1].world_state)
-        self._state_types = self._settle_state_types(key)
-        first, _ = jax.eval_shape(self._reset_one, key)
+        params = dict.fromkeys(self._params.names, jax.ShapeDtypeStruct((), jnp.float32))
+        self.spec = declared_spec(env, config, lambda: jax.eval_shape(self._env_reset, key, params)[1].world_state)
+        self._state_types = self._settle_state_types(key, params)
+        _check_params(config, asked)
+        first, _ = jax.eval_shape(self._reset_one, key, self._params.last)
         _, tick, _, _ = jax.eval_shape(self._step_one, key, first, self._action_types())
         self.stat_names = tuple(tick.world.stats)
 
-    def reset(self, key: jax.Array, count: int) -> tuple[WorldsState, Flags]:
-        return jax.vmap(self._reset_one)(jax.random.split(key, count))
+    def reset(self, key: jax.Array, count: int, lessons: Any = None) -> tuple[WorldsState, Flags]:
+        """Without `lessons`, the last ones are in force."""
+        lessons = self._params.last if lessons is None else lessons
+        return jax.vmap(self._reset_one, (0, None))(jax.random.split(key, count), lessons)
 
     def step(
         self, key: jax.Array, state: WorldsState, actions: dict[str, Action]
@@ -57,20 +70,24 @@ class JaxWorlds:
         state, tick, of_outcome, of_views = jax.vmap(self._step_one)(step_keys, state, actions)
         # Few worlds end on any one tick, and a reset can cost as much as a step: reset only those.
         size = chunk_size(count, smallest_on_cpu=8)
-        state, of_views = map_flagged(jax.vmap(self._reset_one), reset_keys, (state, of_views), tick.world.done, size)
+        reset = jax.vmap(lambda inputs: self._reset_one(*inputs))
+        state, of_views = map_flagged(reset, (reset_keys, state.lessons), (state, of_views), tick.world.done, size)
         return state, tick.replace(views=state.views), of_outcome, of_views
 
-    def _reset_one(self, key: jax.Array) -> tuple[WorldsState, Flags]:
-        env_state, timestep = self._env_reset(key)
+    def _reset_one(self, key: jax.Array, lessons: jax.Array) -> tuple[WorldsState, Flags]:
+        luck = _draw_luck(key, len(lessons))
+        env_state, timestep = self._env_reset(key, self._values(lessons, luck))
         step = read_timestep(timestep, self.spec, self._by_group)
         views = first_views(step, self.spec)
-        state = WorldsState(_cast(env_state, self._state_types), jnp.zeros((), jnp.int32), views)
+        state = WorldsState(_cast(env_state, self._state_types), jnp.zeros((), jnp.int32), views, lessons, luck)
         return state, view_flags(step, views, self.spec, self.settings.on_empty_mask == "allow")
 
     def _step_one(
         self, key: jax.Array, state: WorldsState, actions: dict[str, Action]
     ) -> tuple[WorldsState, Tick, Flags, Flags]:
-        env_state, timestep = self._env_step(key, state.env, self._for_env(actions))
+        env_state, timestep = self._env_step(
+            self._values(state.lessons, state.luck), key, state.env, self._for_env(actions)
+        )
         step = read_timestep(timestep, self.spec, self._by_group)
         ticks = state.ticks + 1
         limit = self.settings.max_episode_ticks
@@ -81,7 +98,13 @@ class JaxWorlds:
         of_views = view_flags(step, tick.views, self.spec, self.settings.on_empty_mask == "allow")
         if self.settings.shared_reward:
             tick = share_rewards(before, tick)
-        return WorldsState(_cast(env_state, self._state_types), ticks, tick.views), tick, of_outcome, of_views
+        state = state.replace(env=_cast(env_state, self._state_types), ticks=ticks, views=tick.views)
+        return state, tick, of_outcome, of_views
+
+    def _values(self, lessons: jax.Array, luck: jax.Array) -> dict[str, jax.Array]:
+        return {
+            name: own.astype(jnp.float32) for name, own in self._params.values(lessons, luck[0], luck[1], jnp).items()
+        }
 
     def _for_env(self, actions: dict[str, Action]) -> Any:
         native = {name: group.actions.for_env(actions[name]) for name, group in self.spec.groups.items()}
@@ -93,17 +116,31 @@ class JaxWorlds:
             for name, group in self.spec.groups.items()
         }
 
-    def _settle_state_types(self, key: Any) -> Any:
+    def _settle_state_types(self, key: Any, params: Any) -> Any:
         """Types that hold both what `reset` and what `step` return: a `0` at reset may be `0.5` later."""
-        state = jax.tree.map(_strong, jax.eval_shape(self._env_reset, key)[0])
+        state = jax.tree.map(_strong, jax.eval_shape(self._env_reset, key, params)[0])
         action = jax.eval_shape(self._for_env, self._action_types())
         while True:
-            stepped = jax.eval_shape(self._env_step, key, state, action)[0]
+            stepped = jax.eval_shape(self._env_step, params, key, state, action)[0]
             _check_same_layout(state, stepped)
             widened = jax.tree.map(_common_type, state, stepped)
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
                 return state
             state = widened
+
+
+def _draw_luck(key: jax.Array, count: int) -> jax.Array:
+    if not count:
+        return jnp.zeros((2, 0), jnp.float32)
+    # The environment gets `key` too, and no split of it reaches this far.
+    luck = jax.random.uniform(jax.random.fold_in(key, 2**31 - 1), (2, count), jnp.float32, minval=1e-7)
+    return luck.at[1].set(jax.scipy.special.ndtri(luck[1]))
+
+
+def _check_params(config: Config, asked: set[str]) -> None:
+    for name in config.env.params.keys() - asked:
+        advice = suggest(name, sorted(asked)) if asked else "It reads none."
+        raise mistake_at(config, ("env", "params", name), f"{config.env.id} never reads params['{name}']. {advice}")
 
 
 def _call(env: SlotEnv, method: str, *arguments: Any) -> tuple[Any, TimeStep]:

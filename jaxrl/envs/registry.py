@@ -14,19 +14,20 @@ from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.envs import gymnax, jaxmarl
-from jaxrl.envs.arena import Arena
+from jaxrl.envs.ecosystem import Ecosystem
 from jaxrl.envs.host import gymnasium, pettingzoo
 from jaxrl.envs.host.opening import open_host_worlds
 from jaxrl.envs.host.recipe import adapter_for
 from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.jax_worlds import JaxWorlds
 from jaxrl.envs.naming import Spaces
+from jaxrl.envs.team_arena import arena
 from jaxrl.envs.walk import Walk
 from jaxrl.errors import ConfigError, ContractError, suggest, users_code
 from jaxrl.slots.contract import SlotEnv
 
 Worlds = JaxWorlds | HostWorlds
-BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": Arena, "walk": Walk}
+BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": arena, "ecosystem": Ecosystem, "walk": Walk}
 LIBRARIES = {
     "jaxmarl": jaxmarl.factory,
     "gymnax": gymnax.factory,

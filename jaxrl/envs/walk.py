@@ -20,7 +20,10 @@ class WalkState(NamedTuple):
 
 
 class Walk(SlotEnv):
-    """Reaching the goal earns 1, and every other step costs 0.01. Walking off the grid is masked."""
+    """Reaching the goal earns 1, and every other step costs 0.01. Walking off the grid is masked.
+
+    With `params["distance"]`, the walk starts in the middle and the goal is that many steps away.
+    """
 
     capacity = 1
     observation_space = spaces.Box(-1, 1, (2,))  # the way to the goal
@@ -30,8 +33,12 @@ class Walk(SlotEnv):
         self.size, self.time_limit = size, time_limit
 
     def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[WalkState, TimeStep]:
-        cells = jax.random.choice(key, self.size**2, (2,), replace=False)
-        position, goal = jnp.stack(jnp.divmod(cells, self.size), axis=1)
+        if "distance" in params:
+            position = jnp.full(2, self.size // 2)
+            goal = jnp.clip(position + _offset(key, jnp.round(params["distance"]).astype(int)), 0, self.size - 1)
+        else:
+            cells = jax.random.choice(key, self.size**2, (2,), replace=False)
+            position, goal = jnp.stack(jnp.divmod(cells, self.size), axis=1)
         state = WalkState(position, goal, tick=jnp.array(0))
         return state, self._timestep(state).replace(reward=jnp.zeros(1))
 
@@ -54,3 +61,10 @@ class Walk(SlotEnv):
             action_mask=((targets >= 0) & (targets < self.size)).all(axis=1)[None],
             stats={"success_rate": arrived},
         )
+
+
+def _offset(key: jax.Array, distance: jax.Array) -> jax.Array:
+    """Any of the cells that are `distance` steps away."""
+    quarter, along = jnp.divmod(jax.random.randint(key, (), 0, 4 * distance), distance)
+    moves = jnp.asarray(MOVES)
+    return moves[quarter] * (distance - along) + moves[(quarter + 1) % 4] * along

@@ -1,5 +1,6 @@
 """A group's policy as pure functions of its `Weights`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx, struct
 
 from jaxrl.config.schema import Config, NetworkConfig
+from jaxrl.policy import teammates
 from jaxrl.policy.distribution import Distribution
-from jaxrl.policy.inputs import plan_inputs
+from jaxrl.policy.inputs import ATTENTION, Input, plan_inputs
 from jaxrl.policy.network import Memory, Network
 from jaxrl.policy.normalize import preserve_values, to_reward_units
 from jaxrl.slots.events import Obs
@@ -16,6 +18,7 @@ from jaxrl.slots.moments import Moments
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 Params = dict[str, Any]  # nested dicts of arrays
+Mates = Mapping[str, tuple[int, int]]
 
 
 class Weights(struct.PyTreeNode):
@@ -27,11 +30,17 @@ class Weights(struct.PyTreeNode):
 
 
 class Model:
-    """The static half of a policy: its architecture."""
+    """The static half of a policy: its architecture.
 
-    def __init__(self, group: GroupSpec, config: NetworkConfig) -> None:
-        self.group, self.config = group, config
+    `mates` holds, for each group that its critic attends over, how many at most and how wide each is seen.
+    """
+
+    def __init__(self, group: GroupSpec, config: NetworkConfig, mates: Mates | None = None) -> None:
+        self.group, self.config, self.teammates = group, config, dict(sorted((mates or {}).items()))
+        lists = {teammates.part_name(name): teammates.list_space(*own) for name, own in self.teammates.items()}
+        self.spaces = group.inputs | lists
         self.inputs = plan_inputs(group, config)
+        self.inputs |= {name: Input(space, ATTENTION, ATTENTION, is_sequence=True) for name, space in lists.items()}
         network = nnx.eval_shape(lambda: Network(group, self.inputs, config, nnx.Rngs(0)))
         self._graph, state = nnx.split(network)
         self._param_types = nnx.to_pure_dict(state)
@@ -83,22 +92,34 @@ class RandomModel(Model):
     """Uniform over the allowed actions, and a unit Gaussian over continuous ones. It takes no weights."""
 
     def __init__(self, group: GroupSpec) -> None:
-        self.group, self._memory_sizes = group, (0, 0)
+        self.group, self.spaces, self.teammates, self._memory_sizes = group, group.inputs, {}, (0, 0)
 
     def apply(
         self, weights: Any, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None = None
     ) -> tuple[Distribution, jax.Array, Memory]:
+        values = jnp.zeros((*mask.shape[:-1], 2), jnp.float32)
+        return self.apply_actor(weights, obs, mask, memory.actor)[0], values, memory
+
+    def apply_actor(self, weights: Any, obs: Obs, mask: jax.Array, memory: jax.Array) -> tuple[Distribution, jax.Array]:
         layout, batch = self.group.actions, mask.shape[:-1]
         outputs = jnp.zeros((*batch, layout.mask_width + layout.continuous_size), jnp.float32)
-        distribution = Distribution.of(outputs, jnp.zeros(layout.continuous_size, jnp.float32), mask, layout)
-        return distribution, jnp.zeros((*batch, 2), jnp.float32), memory
+        return Distribution.of(outputs, jnp.zeros(layout.continuous_size, jnp.float32), mask, layout), memory
 
 
 def build_models(spec: WorldSpec, config: Config) -> dict[str, Model]:
     return {
-        name: RandomModel(group) if config.plays_randomly(name) else Model(group, config.for_group(name).network)
+        name: RandomModel(group) if config.plays_randomly(name) else _build(spec, name, config.for_group(name).network)
         for name, group in spec.groups.items()
     }
+
+
+def _build(spec: WorldSpec, name: str, config: NetworkConfig) -> Model:
+    mates = {
+        other: (min(config.teammates, max(group.capacity - (other == name), 1)), teammates.seen_width(group))
+        for other, group in spec.groups.items()
+        if config.critic == "team"
+    }
+    return Model(spec.groups[name], config, mates)
 
 
 def learning(models: dict[str, Model]) -> dict[str, Model]:

@@ -33,8 +33,10 @@ def rollout_keys(key: jax.Array, spec: WorldSpec, length: int, worlds: int) -> t
     return of_worlds, {name: fan_out(fan_out(keys, worlds), group.capacity) for (name, group), keys in groups}
 
 
-def decide(model: Model, weights: Any, view: View, memory: Memory, keys: jax.Array | None) -> tuple[Decision, Memory]:
-    """Decide for the acting slots; the others keep their memory. Arrays lead with `[world, slot]`.
+def decide(
+    model: Model, weights: Any, view: View, acting: jax.Array, memory: Memory, keys: jax.Array | None
+) -> tuple[Decision, Memory]:
+    """Decide for the `acting` slots; the others keep their memory. Arrays lead with `[world, slot]`.
 
     With no `keys`, the most likely action is taken.
     """
@@ -45,7 +47,6 @@ def decide(model: Model, weights: Any, view: View, memory: Memory, keys: jax.Arr
         action = distribution.mode() if keys is None else jax.vmap(Distribution.sample)(distribution, keys)
         return Choice(action, distribution.log_prob(action), value), memory
 
-    acting = view.presence.acting
     unchanged = (Choice.zeros(model, acting.shape), memory)
     choice, next_memory = _over_slots(choose, (view.obs, view.mask, memory, keys), unchanged, acting)
     return Decision(view.obs, view.mask, memory, choice), next_memory
@@ -62,7 +63,7 @@ def bootstrap(model: Model, weights: Any, obs: Obs, wanted: jax.Array, memory: M
     return _over_slots(value, (obs, memory), jnp.zeros((*wanted.shape, 2), jnp.float32), wanted)
 
 
-def forget(memory: Memory, ended: jax.Array) -> Memory:
+def forget(memory: T, ended: jax.Array) -> T:
     """Wiped as a life ends, so that the slot's next occupant starts fresh."""
     return where_slots(~ended, memory, 0)
 

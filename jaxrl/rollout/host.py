@@ -10,30 +10,30 @@ import jax
 import numpy as np
 
 from jaxrl.envs.host.worlds import HostWorlds
-from jaxrl.policy.model import Model, Weights
 from jaxrl.rollout.host_record import Record
 from jaxrl.rollout.host_steps import HostSteps, Stored
+from jaxrl.rollout.players import Players, Question
+from jaxrl.rollout.rivals import Matchup
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
 from jaxrl.slots.faults import diverged
 from jaxrl.slots.growth import grown
 from jaxrl.slots.spec import WorldSpec
 
-Players = tuple[dict[str, Model], dict[str, Weights]]
-
 
 class HostCollector:
     """A trajectory is valid until the next `collect`, which writes over its buffers."""
 
-    def __init__(self, worlds: HostWorlds, length: int, deterministic: bool = False) -> None:
-        self._worlds, self._length, self._deterministic = worlds, length, deterministic
+    def __init__(self, worlds: HostWorlds, length: int) -> None:
+        self._worlds, self._length = worlds, length
         self._rows = [slice(lane.start, lane.stop) for lane in worlds.lanes]
         self._spec: WorldSpec | None = None
         self._stored: dict[str, Stored] = {}
         self._record = Record(length)
+        self._matchups: Matchup | None = None  # [1 + time, world]; those still to come are only candidates
 
     def collect(self, players_for: Callable[[WorldSpec], Players], key: jax.Array) -> Trajectory:
         """Play one rollout. `players_for` is asked at its start, and again if the worlds grow during it."""
-        self._adopt(players_for, key)
+        self._follow_on(self._adopt(players_for, key))
         for time in range(self._length + 1):
             for lane in range(len(self._rows)):
                 if time > 0:
@@ -45,21 +45,30 @@ class HostCollector:
                     self._start_tick(time, lane)
         return self._trajectory()
 
-    def _adopt(self, players_for: Callable[[WorldSpec], Players], key: jax.Array) -> None:
+    def _adopt(self, players_for: Callable[[WorldSpec], Players], key: jax.Array) -> Matchup | None:
         worlds = self._worlds
-        models, self._weights = players_for(worlds.spec)
+        self._players = players = players_for(worlds.spec)
         if worlds.spec is not self._spec:
             self._spec = worlds.spec
-            self._steps = HostSteps(worlds.spec, models, self._length, worlds.count, self._deterministic)
+            self._steps = HostSteps(players, self._length, worlds.count)
             self._stored = jax.device_put(grown(self._stored, jax.eval_shape(self._steps.blank)))
             self._record.fit(worlds.exchange)
             self._lanes = [jax.tree.map(lambda array, rows=rows: array[rows], worlds.exchange) for rows in self._rows]
-        self._keys = self._steps.keys(key)
+        keys, matchups = self._steps.luck(key, players.rivals)
+        self._held = jax.device_put((players.weights, players.rivals, keys))
+        return jax.tree.map(np.array, matchups)
+
+    def _follow_on(self, drawn: Matchup | None) -> None:
+        """The episodes that are under way keep their matchups."""
+        if drawn and self._matchups:
+            drawn.side[0], drawn.opponent[0] = self._matchups.side[-1], self._matchups.opponent[-1]
+        self._matchups = drawn
 
     def _start_tick(self, time: int, lane: int) -> None:
         rows, exchange = self._rows[lane], self._lanes[lane]
         place = np.array([time, rows.start], np.int32)
-        self._stored, actions = self._steps.act(self._stored, self._weights, self._keys, exchange.tick.views, place)
+        matchup = self._matchups and jax.tree.map(lambda array: array[time, rows], self._matchups)
+        self._stored, actions = self._steps.act(self._stored, self._held, exchange.tick.views, matchup, place)
         self._record.note_views(time, rows)
         for name, parts in actions.items():
             for target, part in zip(jax.tree.leaves(exchange.actions[name]), parts, strict=True):
@@ -72,28 +81,39 @@ class HostCollector:
         rows, tick = self._rows[lane], self._lanes[lane].tick
         self._record.note_outcomes(time, rows)
         if any(outcome.truncated.any() for outcome in tick.outcomes.values()):
-            asked = {name: (tick.final_obs[name], own.truncated, own.truncated) for name, own in tick.outcomes.items()}
-            values = self._steps.values(self._stored, self._weights, asked, rows.start)
+            asked, remembers = {}, {}
+            for name, own in tick.outcomes.items():
+                before = self._record.presence(name, time, rows)
+                asked[name] = Question(tick.final_obs[name], own.truncated, before.team)
+                remembers[name] = own.truncated | (before.alive & ~own.ended)
+            values = self._steps.values(self._stored, self._players.weights, asked, remembers, rows.start)
             self._record.note_final_values(time, rows, values)
         if lost:
             latest = jax.device_get({name: stored.latest_value for name, stored in self._stored.items()})
             self._record.note_loss(time, lost, latest)
+        if self._matchups:
+            goes_on = ~tick.world.done
+            goes_on[np.array(lost, int) - rows.start] = False
+            for array in (self._matchups.side, self._matchups.opponent):
+                np.copyto(array[time + 1, rows], array[time, rows], where=goes_on)
 
     def _trajectory(self) -> Trajectory:
         next_values = []
         for rows, exchange in zip(self._rows, self._lanes, strict=True):
             views = exchange.tick.views
-            asked = {name: (view.obs, view.presence.acting, ~view.presence.born) for name, view in views.items()}
-            next_values.append(self._steps.values(self._stored, self._weights, asked, rows.start))
+            asked = {name: Question(view.obs, view.presence.acting, view.presence.team) for name, view in views.items()}
+            remembers = {name: view.presence.alive & ~view.presence.born for name, view in views.items()}
+            next_values.append(self._steps.values(self._stored, self._players.weights, asked, remembers, rows.start))
+        matchups = jax.tree.map(lambda array: array[:-1], self._matchups)
         recorded, world = self._record.take()
         groups = {
             name: GroupTrajectory(
                 **fields,
                 decision=self._stored[name].decisions,
-                trained=fields["presence"].acting & (name in self._weights),
+                trained=self._players.trained(name, fields["presence"], matchups),
                 next_presence=jax.tree.map(np.array, self._worlds.exchange.tick.views[name].presence),
                 next_value=jax.device_put(np.concatenate([values[name] for values in next_values])),
             )
             for name, fields in recorded.items()
         }
-        return Trajectory(groups, world)
+        return Trajectory(groups, world, matchups)

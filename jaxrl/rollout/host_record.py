@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl.envs.host.exchange import Exchange
-from jaxrl.slots.events import WorldOutcome
+from jaxrl.slots.events import Presence, WorldOutcome
 from jaxrl.slots.growth import grown
 
 
@@ -43,6 +43,9 @@ class Record:
         for name, own in values.items():
             self._rows["final"][name][time, worlds] = own
 
+    def presence(self, name: str, time: int, worlds: slice) -> Presence:
+        return jax.tree.map(lambda array: array[time, worlds], self._rows["views"][name][0])
+
     def note_loss(self, time: int, worlds: list[int], latest_values: dict[str, np.ndarray]) -> None:
         """These worlds' worker died, so this tick's decisions have no outcome and are struck out.
 
@@ -56,6 +59,7 @@ class Record:
             self._rows["final"][name][time, worlds] = latest_values[name][worlds] * alive[..., None]
         for flags in (world.done, world.timed_out, world.team_done, world.team_cut):
             flags[time, worlds] = True
+        world.team_result[time, worlds] = np.nan
 
     def take(self) -> tuple[dict[str, dict[str, Any]], WorldOutcome]:
         """Copies of each group's fields of a `GroupTrajectory`, and of the world's outcomes."""

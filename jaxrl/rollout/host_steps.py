@@ -1,5 +1,6 @@
 """The host collector's compiled calls. Each serves one lane of worlds, which begins at world `first`."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,76 +8,81 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.policy.model import Model, Weights
-from jaxrl.policy.network import Memory
-from jaxrl.rollout.acting import bootstrap, decide, rollout_keys
+from jaxrl.rollout.acting import rollout_keys
+from jaxrl.rollout.players import Players, Question, SlotMemory
+from jaxrl.rollout.rivals import Matchup, Rivals, draw_matchups
 from jaxrl.rollout.trajectory import Decision
-from jaxrl.slots.events import Obs, View, where_slots
-from jaxrl.slots.spec import WorldSpec
+from jaxrl.slots.events import View, where_slots
 
 
 class Stored(struct.PyTreeNode):
     """What a group keeps on the device."""
 
-    memory: Memory  # [world, slot]
+    memory: SlotMemory  # [world, slot]
     latest_value: jax.Array  # [world, slot, 2] of each life's latest decision
     decisions: Decision  # [time, world, slot]
 
 
 class HostSteps:
-    """Built anew whenever the worlds grow."""
+    """Built anew whenever the worlds grow. Of `players` it keeps the models; the arrays come with each call."""
 
-    def __init__(
-        self, spec: WorldSpec, models: dict[str, Model], length: int, worlds: int, deterministic: bool
-    ) -> None:
-        self._spec, self._models, self._deterministic = spec, models, deterministic
-        self._length, self._worlds = length, worlds
-        self.keys = jax.jit(self._keys)
+    def __init__(self, players: Players, length: int, worlds: int) -> None:
+        self._players, self._length, self._worlds = replace(players, weights={}, rivals=None), length, worlds
+        self.luck = jax.jit(self._luck)
         self.act = jax.jit(self._act, donate_argnums=0)
         self.values = jax.jit(self._values)
 
     def blank(self) -> dict[str, Stored]:
         blank = {}
-        for name, model in self._models.items():
-            batch = (self._worlds, model.group.capacity)
-            decisions = Decision.zeros(model, (self._length, *batch))
-            blank[name] = Stored(model.blank_memory(batch), jnp.zeros((*batch, 2), jnp.float32), decisions)
+        for name, memory in self._players.blank_memories(self._worlds).items():
+            batch = memory.rival.shape[:2]
+            decisions = Decision.zeros(self._players.models[name], (self._length, *batch))
+            blank[name] = Stored(memory, jnp.zeros((*batch, 2), jnp.float32), decisions)
         return blank
 
-    def _keys(self, key: jax.Array) -> dict[str, jax.Array]:
-        """As plain integers, which are quicker to pass on every tick."""
-        return jax.tree.map(jax.random.key_data, rollout_keys(key, self._spec, self._length, self._worlds)[1])
+    def _luck(self, key: jax.Array, rivals: Rivals | None) -> tuple[dict[str, jax.Array], Matchup | None]:
+        """The actions' keys, as plain integers, which are quicker to pass; and a matchup for each possible reset."""
+        spec = self._players.spec
+        keys = jax.tree.map(jax.random.key_data, rollout_keys(key, spec, self._length, self._worlds)[1])
+        return keys, draw_matchups(key, rivals, spec.num_teams, (self._length + 1, self._worlds))
 
     def _act(
-        self, stored: dict[str, Stored], weights: dict[str, Weights], keys: Any, views: dict[str, View], place: Any
+        self, stored: dict[str, Stored], held: tuple[Any, ...], views: dict[str, View], matchup: Any, place: Any
     ) -> tuple[dict[str, Stored], dict[str, list[jax.Array]]]:
-        """The one call of a tick. Returns the leaves of each group's actions, as the environments take them."""
-        time, first = place
-        stored, actions = dict(stored), {}
-        for name, model in self._models.items():
-            own, view, acting = stored[name], views[name], views[name].presence.acting
-            view = view.replace(obs=where_slots(acting, view.obs, 0), mask=view.mask | ~acting[..., None])
+        """The one call of a tick. `held` is the weights, the rivals and the keys, which last for a rollout.
+
+        Returns the leaves of each group's actions, as the environments take them.
+        """
+        (weights, rivals, keys), (time, first) = held, place
+        views, memories, latest, draws = dict(views), {}, {}, {}
+        for name, view in views.items():
+            own, acting = stored[name], view.presence.acting
+            views[name] = view.replace(obs=where_slots(acting, view.obs, 0), mask=view.mask | ~acting[..., None])
             *kept, own_keys = _rows((own.memory, own.latest_value, keys[name][time]), first, len(acting))
-            memory, latest = where_slots(view.presence.alive & ~view.presence.born, kept, 0)
-            draw = None if self._deterministic and name in weights else jax.random.wrap_key_data(own_keys)
-            decision, memory = decide(model, weights.get(name), view, memory, draw)
+            memories[name], latest[name] = where_slots(view.presence.alive & ~view.presence.born, kept, 0)
+            draws[name] = jax.random.wrap_key_data(own_keys)
+        players = replace(self._players, weights=weights, rivals=rivals)
+        decisions, memories = players.decide(views, memories, draws, matchup)
+        stored, actions = dict(stored), {}
+        for name, decision in decisions.items():
+            own, value = stored[name], where_slots(views[name].presence.acting, decision.choice.value, latest[name])
             stored[name] = Stored(
-                memory=jax.tree.map(partial(_put, start=[first]), own.memory, memory),
-                latest_value=_put(own.latest_value, where_slots(acting, decision.choice.value, latest), [first]),
+                memory=jax.tree.map(partial(_put, start=[first]), own.memory, memories[name]),
+                latest_value=_put(own.latest_value, value, [first]),
                 decisions=jax.tree.map(partial(_put, start=[time, first]), own.decisions, decision),
             )
-            actions[name] = jax.tree.leaves(model.group.actions.for_env(decision.choice.action))
+            actions[name] = jax.tree.leaves(players.models[name].group.actions.for_env(decision.choice.action))
         return stored, actions
 
     def _values(
-        self, stored: dict[str, Stored], weights: dict[str, Weights], asked: dict[str, tuple[Obs, Any, Any]], first: Any
+        self, stored: dict[str, Stored], weights: Any, asked: dict[str, Question], remembers: Any, first: Any
     ) -> dict[str, jax.Array]:
-        """`asked` holds observations, where their values are wanted, and where the stored memory is that life's."""
-        values = {}
-        for name, (obs, wanted, remembers) in asked.items():
-            memory = where_slots(remembers, _rows(stored[name].memory, first, len(wanted)), 0)
-            values[name] = bootstrap(self._models[name], weights.get(name), obs, wanted, memory)
-        return values
+        """`remembers` says where the stored memory is still that of the slot's life."""
+        memories = {
+            name: where_slots(flags, _rows(stored[name].memory, first, len(flags)), 0)
+            for name, flags in remembers.items()
+        }
+        return replace(self._players, weights=weights).values(asked, memories)
 
 
 def _rows(tree: Any, first: jax.Array, count: int) -> Any:

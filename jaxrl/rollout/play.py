@@ -1,16 +1,18 @@
 """Playing without learning, as evaluation and `check` do."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import count as counter
+from typing import Any
 
 import jax
 
 from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.policy.model import RandomModel, Weights
 from jaxrl.rollout import device
-from jaxrl.rollout.host import HostCollector, Players
+from jaxrl.rollout.host import HostCollector
+from jaxrl.rollout.players import Players
 from jaxrl.rollout.tally import Tally, count
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import raise_first
@@ -20,42 +22,31 @@ from jaxrl.slots.spec import WorldSpec
 _STREAM = 1  # other worlds than training met with the same seed
 
 
-def random_players(spec: WorldSpec) -> Players:
-    return {name: RandomModel(group) for name, group in spec.groups.items()}, {}
-
-
 def play(
-    worlds: JaxWorlds | HostWorlds,
-    players_for: Callable[[WorldSpec], Players],
-    seed: int,
-    length: int,
-    deterministic: bool = False,
+    worlds: JaxWorlds | HostWorlds, players_for: Callable[[WorldSpec], Players], seed: int, length: int
 ) -> Iterator[tuple[Trajectory, Tally]]:
-    """Rollouts of `length` ticks without end, each with its tally after every tick."""
+    """Rollouts of `length` ticks without end, each with its tally after every tick. The last lessons apply."""
     key = jax.random.fold_in(jax.random.key(seed), _STREAM)
     if isinstance(worlds, HostWorlds):
         worlds.start([seed, _STREAM])
-        return _on_host(worlds, HostCollector(worlds, length, deterministic), players_for, key)
-    return _on_device(worlds, players_for(worlds.spec), key, length, deterministic)
+        return _on_host(worlds, HostCollector(worlds, length), players_for, key)
+    return _on_device(worlds, players_for(worlds.spec), key, length)
 
 
-def _on_device(
-    worlds: JaxWorlds, players: Players, key: jax.Array, length: int, deterministic: bool
-) -> Iterator[tuple[Trajectory, Tally]]:
-    models, weights = players
-
+def _on_device(worlds: JaxWorlds, players: Players, key: jax.Array, length: int) -> Iterator[tuple[Trajectory, Tally]]:
     @jax.jit
-    def rollout(weights: dict[str, Weights], state: device.PlayState, tally: Tally, key: jax.Array) -> tuple:
+    def rollout(weights: Any, rivals: Any, state: device.PlayState, tally: Tally, key: jax.Array) -> tuple:
         key, play_key = jax.random.split(key)
-        state, trajectory, faults = device.collect(worlds, models, weights, state, play_key, length, deterministic)
+        traced = replace(players, weights=weights, rivals=rivals)
+        state, trajectory, faults = device.collect(worlds, traced, state, play_key, length)
         tally, sums = count(tally, trajectory)
         return (state, tally, key), (trajectory, sums), faults
 
-    state, faults = jax.jit(partial(device.start, worlds, models, count=worlds.count))(jax.random.fold_in(key, 2))
+    state, faults = jax.jit(partial(device.start, worlds, players))(jax.random.fold_in(key, 2))
     raise_first(jax.device_get(faults))
     carry = (state, Tally.zeros(worlds.spec, worlds.count), key)
     while True:
-        carry, played, faults = rollout(weights, *carry)
+        carry, played, faults = rollout(players.weights, players.rivals, *carry)
         raise_first(jax.device_get(faults))
         yield played
 
@@ -63,10 +54,11 @@ def _on_device(
 def _on_host(
     worlds: HostWorlds, collector: HostCollector, players_for: Callable[[WorldSpec], Players], key: jax.Array
 ) -> Iterator[tuple[Trajectory, Tally]]:
-    tally = None
+    tally, spec = None, None
     for number in counter():
         trajectory = collector.collect(players_for, jax.random.fold_in(key, number))
-        tally, sums = jax.jit(count)(
-            grown(tally, jax.eval_shape(lambda: Tally.zeros(worlds.spec, worlds.count))), trajectory
-        )
+        if spec is not worlds.spec:
+            spec = worlds.spec
+            tally = grown(tally, jax.eval_shape(partial(Tally.zeros, spec, worlds.count)))
+        tally, sums = jax.jit(count)(tally, trajectory)
         yield trajectory, sums

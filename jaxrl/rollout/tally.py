@@ -25,6 +25,7 @@ class Tally(struct.PyTreeNode):
     groups: dict[str, GroupTally]
     team_return: jax.Array  # [world, team]
     stray_return: jax.Array  # [world]
+    match_return: jax.Array  # [world, team] the team's reward and its members' own, since its last end
 
     @classmethod
     def zeros(cls, spec: WorldSpec, worlds: int) -> Self:
@@ -37,7 +38,8 @@ class Tally(struct.PyTreeNode):
             )
             for name, group in spec.groups.items()
         }
-        return cls(groups, jnp.zeros((worlds, spec.num_teams), jnp.float32), jnp.zeros(worlds, jnp.float32))
+        teams = (worlds, spec.num_teams)
+        return cls(groups, *(jnp.zeros(shape, jnp.float32) for shape in (teams, worlds, teams)))
 
     def episode_return(self, group: str | None = None) -> jax.Array:
         """Summed over the episode's lives, or one group's, with each team's reward counted once."""
@@ -51,13 +53,17 @@ def count(tally: Tally, trajectory: Trajectory) -> tuple[Tally, Tally]:
 
     def tick(tally: Tally, now: Any) -> tuple[Tally, Tally]:
         events, world = now
+        teams = world.team_done.shape[-1]
+        own = sum(team_sum(outcome.reward, presence.team, teams) for presence, outcome in events.values())
         sums = Tally(
             {name: _add(tally.groups[name], presence, outcome, world) for name, (presence, outcome) in events.items()},
             tally.team_return + world.team_reward,
             tally.stray_return + world.stray_reward,
+            tally.match_return + world.team_reward + own,
         )
         living = {name: _drop_ended(group, events[name][1].ended) for name, group in sums.groups.items()}
-        return where_slots(~world.done, sums.replace(groups=living), 0), sums
+        going_on = sums.replace(groups=living, match_return=jnp.where(world.team_done, 0, sums.match_return))
+        return where_slots(~world.done, going_on, 0), sums
 
     events = {name: (group.presence, group.outcome) for name, group in trajectory.groups.items()}
     return jax.lax.scan(tick, tally, (events, trajectory.world))

@@ -8,6 +8,7 @@ from flax import struct
 
 from jaxrl.policy.model import Model
 from jaxrl.policy.network import Memory
+from jaxrl.rollout.rivals import Matchup
 from jaxrl.slots.actions import Action
 from jaxrl.slots.events import Obs, Outcome, Presence, WorldOutcome
 from jaxrl.slots.spaces import shape_of, stored_dtype
@@ -35,8 +36,7 @@ class Decision(struct.PyTreeNode):
 
     @classmethod
     def zeros(cls, model: Model, batch: tuple[int, ...]) -> Self:
-        inputs = model.group.inputs
-        obs = {name: jnp.zeros(batch + shape_of(space), stored_dtype(space)) for name, space in inputs.items()}
+        obs = {name: jnp.zeros(batch + shape_of(space), stored_dtype(space)) for name, space in model.spaces.items()}
         mask = jnp.zeros((*batch, model.group.actions.mask_width), bool)
         return cls(obs, mask, model.blank_memory(batch), Choice.zeros(model, batch))
 
@@ -57,3 +57,4 @@ class GroupTrajectory(struct.PyTreeNode):
 class Trajectory(struct.PyTreeNode):
     groups: dict[str, GroupTrajectory]
     world: WorldOutcome  # [time, world]
+    matchups: Matchup | None = None  # [time, world]

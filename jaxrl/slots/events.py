@@ -50,7 +50,7 @@ class WorldOutcome(struct.PyTreeNode):
     team_reward: jax.Array  # [team]
     team_done: jax.Array  # [team]
     team_cut: jax.Array  # [team] the episode was cut short while no member was alive
-    team_result: jax.Array  # [team]
+    team_result: jax.Array  # [team] where `team_done`; NaN if none was declared
     stats: dict[str, jax.Array]
 
 

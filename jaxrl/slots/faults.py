@@ -18,6 +18,7 @@ from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 NOT_FINITE = "{field} is NaN or infinite."
 OUT_OF_RANGE = "{field} is outside its declared space."
+BAD_RESULT = "{field} must be 1 for a win, 0.5 for a draw or 0 for a loss."
 DIVERGED = (
     "the policy's output is no longer finite. Lower ppo.learning_rate, scale down the largest rewards and "
     "observations, and keep normalisation and ppo.max_grad_norm on."
@@ -60,6 +61,9 @@ def outcome_flags(step: WorldStep, tick: Tick, spec: WorldSpec) -> Flags:
     """Flags for what the last decisions are about to be credited with."""
     flags = {Rule("", NOT_FINITE.format(field="team_reward[{index}]")): ~jnp.isfinite(step.team_reward)[None]}
     flags[Rule("", NOT_FINITE.format(field="a newborn's reward"))] = ~jnp.isfinite(tick.world.stray_reward)[None, None]
+    flags[Rule("", BAD_RESULT.format(field="team_result[{index}]"))] = (jnp.abs(tick.world.team_result - 0.5) > 0.5)[
+        None
+    ]
     for name, outcome in tick.outcomes.items():
         flags |= _obs_flags(tick.final_obs[name], outcome.truncated, spec.groups[name], "the final ")
         flags[Rule(name, NOT_FINITE.format(field="reward"))] = ~jnp.isfinite(outcome.reward)[:, None]

@@ -46,7 +46,7 @@ def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_o
             team_reward=step.team_reward,
             team_done=step.team_done | done,
             team_cut=cut & (survivors == 0),
-            team_result=step.team_result,
+            team_result=jnp.where(step.team_done | step.done, step.team_result, jnp.where(done, jnp.nan, 0)),
             stats=where_slots(done, step.stats, 0),
         ),
         views=views,

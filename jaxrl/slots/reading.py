@@ -67,7 +67,7 @@ def read_timestep(step: TimeStep, spec: WorldSpec, by_group: bool) -> WorldStep:
         truncated=_array("truncated", truncated_all, (), bool, False),
         team_reward=per_team("team_reward", jnp.float32, 0.0),
         team_done=per_team("team_done", bool, False),
-        team_result=per_team("team_result", jnp.float32, 0.5),
+        team_result=per_team("team_result", jnp.float32, jnp.nan),
         stats=_read_stats(step.stats),
     )
 

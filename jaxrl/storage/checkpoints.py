@@ -72,6 +72,20 @@ def open_latest(run_dir: Path) -> Checkpoint:
     raise ConfigError(f"Every checkpoint in {run_dir} is damaged.")
 
 
+def open_given(path: Path) -> Checkpoint:
+    """`path` is one checkpoint's folder, or a run's."""
+    if not (path.name.isdecimal() and path.resolve().parent.name == "checkpoints"):
+        return open_latest(path)
+    if not path.is_dir():
+        kept = ", ".join(own.name for own in saved_in(path.resolve().parents[1])) or "none"
+        raise ConfigError(f"There is no checkpoint {path}. The run keeps: {kept}.")
+    meta = _read_json(path / "meta.json")
+    _check_version(path, meta)
+    if damage := _find_damage(path):
+        raise ConfigError(f"The checkpoint {path} is damaged ({damage}).")
+    return Checkpoint(path.resolve(), meta)
+
+
 def set_aside_newer(checkpoint: Checkpoint) -> None:
     """Move the damaged checkpoints that `open_latest` passed over out of a resumed run's way."""
     for path in saved_in(checkpoint.run_dir):

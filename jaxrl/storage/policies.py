@@ -12,16 +12,17 @@ from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.spaces import space_from_json, space_to_json
 from jaxrl.slots.spec import GroupSpec
-from jaxrl.storage.checkpoints import Checkpoint, open_latest
+from jaxrl.storage.checkpoints import Checkpoint, open_given
 from jaxrl.storage.named import Arrays, from_named
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
+_NOT_IN_WEIGHTS = ("teammates", "initial_std")  # network keys that may change for trained weights
 
 
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, Arrays]:
-    """The newest whole checkpoint with its weights, read at once: a run that is still going will prune it."""
+    """A checkpoint, or a run's newest, with its weights read at once: a run that is still going will prune it."""
     while True:
-        checkpoint = open_latest(Path(run_dir).expanduser())
+        checkpoint = open_given(Path(run_dir).expanduser())
         try:
             return checkpoint, checkpoint.read(BEST if best else LATEST)
         except (OSError, ValueError):
@@ -34,6 +35,7 @@ def describe(model: Model) -> dict[str, Any]:
         "observation_space": space_to_json(model.group.observation_space),
         "action_space": space_to_json(model.group.action_space),
         "world_state_size": model.group.world_state_size,
+        "teammate_widths": {name: width for name, (_, width) in model.teammates.items()},
         "network": model.config.model_dump(),
     }
 
@@ -43,7 +45,8 @@ def rebuild(name: str, description: Mapping[str, Any], folders: Sequence[Path]) 
     group = GroupSpec(name, 1, *_spaces(description), description["world_state_size"])
     network = NetworkConfig(**description["network"])
     encoders = {part: relocate(encoder, folders) for part, encoder in network.encoders.items()}
-    return Model(group, network.model_copy(update={"encoders": encoders}))
+    mates = {other: (1, width) for other, width in description["teammate_widths"].items()}
+    return Model(group, network.model_copy(update={"encoders": encoders}), mates)
 
 
 def weights_from(arrays: Arrays, models: Mapping[str, Model]) -> dict[str, Weights]:
@@ -62,8 +65,38 @@ def check_fits(checkpoint: Checkpoint, models: Mapping[str, Model], unused: Coll
         differences.append(f"groups: saved {list(stored)}, now {list(models)}")
     for name in stored.keys() & models.keys():
         where = f"group '{name}', " if len(models) > 1 else ""
-        saved, now = _comparable(stored[name]), _comparable(describe(models[name]))
-        differences += [f"{where}{key}: saved {saved[key]}, now {now[key]}" for key in now if saved[key] != now[key]]
+        differences += [where + difference for difference in _differences(stored[name], models[name])]
+    _refuse(checkpoint, differences)
+
+
+def check_group_fits(checkpoint: Checkpoint, stored: str, model: Model) -> None:
+    _refuse(checkpoint, _differences(checkpoint.meta["groups"][stored], model))
+
+
+def counterparts(checkpoint: Checkpoint, groups: Mapping[str, GroupSpec]) -> dict[str, str]:
+    """For each of `groups` that has one, the stored group that can play it: its namesake, or else the only one."""
+    stored, found = stored_spaces(checkpoint), {}
+    for name, group in groups.items():
+        source = name if name in stored or len(stored) > 1 else next(iter(stored))
+        if stored.get(source) == (group.observation_space, group.action_space):
+            found[name] = source
+        elif name in stored:
+            now = (group.observation_space, group.action_space)
+            _refuse(checkpoint, [f"group '{name}', spaces: saved {stored[name]}, now {now}"])
+    if not found:
+        raise ConfigError(
+            f"The run in {checkpoint.run_dir} has no policy for this world: none of its groups ({', '.join(stored)}) "
+            f"has the name and spaces of one here ({', '.join(groups)})."
+        )
+    return found
+
+
+def _differences(description: Mapping[str, Any], model: Model) -> list[str]:
+    saved, now = _comparable(description), _comparable(describe(model))
+    return [f"{key}: saved {saved[key]}, now {now[key]}" for key in now if saved[key] != now[key]]
+
+
+def _refuse(checkpoint: Checkpoint, differences: list[str]) -> None:
     if differences:
         lines = "".join(f"\n  {difference}" for difference in sorted(differences))
         raise ConfigError(f"The run in {checkpoint.run_dir} has another network or other spaces:{lines}")
@@ -78,6 +111,7 @@ def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],
-        **{f"network.{key}": value for key, value in network},
+        "team-mates' observation sizes": description["teammate_widths"],
+        **{f"network.{key}": value for key, value in network if key not in _NOT_IN_WEIGHTS},
         "network.encoders": {part: without_folder(encoder) for part, encoder in network.encoders.items()},
     }

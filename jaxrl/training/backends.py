@@ -9,12 +9,14 @@ from jaxrl.envs.jax_worlds import JaxWorlds
 from jaxrl.envs.registry import Worlds
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.rollout import device
-from jaxrl.rollout.host import HostCollector, Players
+from jaxrl.rollout.host import HostCollector
+from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import Faults, Flags, locate, policy_flags, raise_first
 from jaxrl.slots.growth import grown
 from jaxrl.slots.spec import WorldSpec
-from jaxrl.training.trainer import Advance, Ongoing, RunState, Trainer, split_key
+from jaxrl.training.league import with_newcomers
+from jaxrl.training.trainer import PLAIN, Advance, Conditions, Ongoing, RunState, Trainer, split_key
 
 _STREAM = 0  # of the worlds' seeds; evaluation has another
 
@@ -31,29 +33,30 @@ class DeviceTrainer(Trainer):
         self._start = jax.jit(self._reset_worlds)
         self.step = jax.jit(self._step, donate_argnums=0)
 
-    def start(self, key: jax.Array, update: int) -> Ongoing:
-        ongoing, faults = self._start(key)
+    def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
+        ongoing, faults = self._start(key, conditions)
         raise_first(jax.device_get(faults))
         return ongoing
 
-    def advance(self, state: RunState, decisions: int) -> Advance:
-        return self.step(state, jax.device_put(self.hypers(decisions)))
+    def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:
+        return self.step(state, *jax.device_put((self.hypers(decisions), conditions)))
 
     def to_save(self, ongoing: Ongoing) -> Ongoing:
         return ongoing
 
-    def saved_types(self) -> Ongoing:
-        return jax.eval_shape(self._start, jax.eval_shape(jax.random.key, 0))[0]
+    def saved_types(self, conditions: Conditions) -> Ongoing:
+        return jax.eval_shape(self._start, jax.eval_shape(jax.random.key, 0), conditions)[0]
 
-    def _reset_worlds(self, key: jax.Array) -> tuple[Ongoing, Faults]:
-        play, faults = device.start(self.worlds, self.models, key, self.worlds.count)
+    def _reset_worlds(self, key: jax.Array, conditions: Conditions) -> tuple[Ongoing, Faults]:
+        play, faults = device.start(self.worlds, self.players({}, conditions.rivals), key, conditions.lessons)
         return self._no_episodes_yet(play), faults
 
-    def _step(self, state: RunState, hypers: dict[str, Hyper]) -> Advance:
+    def _step(self, state: RunState, hypers: dict[str, Hyper], conditions: Conditions = PLAIN) -> Advance:
         key, length = split_key(state.key)[1], self.config.ppo.rollout_length
-        play, trajectory, faults = device.collect(
-            self.worlds, self.models, state.weights, state.ongoing.play, key, length
-        )
+        play, players = state.ongoing.play, self.players(state.weights, conditions.rivals)
+        if conditions.lessons is not None:
+            play = play.replace(worlds=play.worlds.with_lessons(conditions.lessons))
+        play, trajectory, faults = device.collect(self.worlds, players, play, key, length)
         return self._digest(state, trajectory, play, faults, hypers)
 
 
@@ -68,11 +71,12 @@ class HostTrainer(Trainer):
         self._play_key = jax.jit(lambda key: split_key(key)[1])
         self.step = jax.jit(self._step, donate_argnums=0)
 
-    def start(self, key: jax.Array, update: int) -> Ongoing:
+    def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
+        self.worlds.set_lessons(conditions.lessons.tolist())
         self.worlds.start([self.config.seed, _STREAM, update])
         return self._grown(None)
 
-    def advance(self, state: RunState, decisions: int) -> Advance:
+    def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:
         def players_for(spec: WorldSpec) -> Players:
             nonlocal state
             if spec is not self.spec:
@@ -80,8 +84,11 @@ class HostTrainer(Trainer):
                 new = self.learning.keys() - state.learners.keys()
                 learners = state.learners | (self.init_learners(state.key, new) if new else {})
                 state = state.replace(learners=learners, ongoing=self._grown(state.ongoing))
-            return self.models, state.weights
+            if rivals := conditions.rivals:
+                rivals = rivals.replace(pool=with_newcomers(rivals.pool, state.weights, len(rivals.chances) - 1))
+            return self.players(state.weights, rivals)
 
+        self.worlds.set_lessons(conditions.lessons.tolist())
         trajectory = self._collector.collect(players_for, self._play_key(state.key))
         return self.step(state, trajectory, self.hypers(decisions))
 

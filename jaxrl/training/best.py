@@ -15,11 +15,16 @@ _MEMORY = 0.9  # of the moving average, which so spans about ten updates
 _WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
 
 
-def check_best_by(config: Config, groups: Iterable[str], stats: Iterable[str]) -> None:
-    """Before the run starts: once it has, a wrong name would already have cost the best policy so far."""
+def measures(config: Config, groups: Iterable[str], stats: Iterable[str]) -> list[str]:
+    """The metrics that say how well a policy does."""
     figures = ("episode_return", "life_return", "life_length")
-    names = [*figures, *stats, *(f"{group}/{figure}" for group in groups for figure in figures)]
-    if (name := config.checkpoint.best_by).removeprefix("stats/") not in names:
+    of_groups = [f"{group}/{figure}" for group in groups for figure in figures]
+    return [*figures, *stats, *of_groups, *(["elo"] if config.self_play.enabled else [])]
+
+
+def check_best_by(config: Config, names: list[str]) -> None:
+    """Before the run starts: once it has, a wrong name would already have cost the best policy so far."""
+    if (name := config.best_by).removeprefix("stats/") not in names:
         raise mistake_at(
             config, ("checkpoint", "best_by"), f"checkpoint.best_by cannot be '{name}'. {suggest(name, names)}"
         )

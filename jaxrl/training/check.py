@@ -8,7 +8,8 @@ import jax
 from jaxrl.config.load import Source
 from jaxrl.config.runtime import find_device, use_compilation_cache
 from jaxrl.envs.registry import Worlds, config_and_env, open_worlds
-from jaxrl.rollout.play import play, random_players
+from jaxrl.rollout.play import play
+from jaxrl.rollout.players import random_players
 from jaxrl.rollout.summary import Metrics, add_up, name_summary, summarize, to_python, with_stats
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.backends import trainer_for

@@ -42,7 +42,8 @@ def explaining_exhaustion() -> Iterator[None]:
 
 
 def estimate_bytes(trainer: Trainer, num_worlds: int) -> int:
-    total = 0
+    total, self_play = 0, trainer.config.self_play
+    pool = self_play.pool_size + 1 if self_play.enabled else 0
     for name, model in trainer.learning.items():
         ppo = trainer.ppo[name]
         slots = num_worlds * model.group.capacity
@@ -50,7 +51,7 @@ def estimate_bytes(trainer: Trainer, num_worlds: int) -> int:
         minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), row_length(model, ppo))
         total += slots * (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES)
         total += minibatch * (decision + 4 * _ACTIVATIONS * model.config.hidden)
-        total += _WEIGHT_COPIES * _bytes(model.weight_types())
+        total += (_WEIGHT_COPIES + 3 * pool) * _bytes(model.weight_types())
     return total
 
 

@@ -5,13 +5,16 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+
 from jaxrl.envs.registry import OBJECT
 from jaxrl.errors import ContractError, Interrupted, JaxrlError
-from jaxrl.rollout.summary import Metrics, named_groups, to_python
+from jaxrl.rollout.summary import Metrics, named_groups, to_python, with_stats
 from jaxrl.slots.faults import raise_first
 from jaxrl.storage.checkpoints import CheckpointWriter
 from jaxrl.storage.metrics_log import MetricsLog
-from jaxrl.training.display import Display
+from jaxrl.training.best import Best
+from jaxrl.training.display import Display, say
 from jaxrl.training.metrics import record
 from jaxrl.training.session import Session, save
 from jaxrl.training.signals import stop_requests
@@ -53,14 +56,24 @@ class Loop:
 
     def _update(self, log: MetricsLog) -> Metrics:
         trainer, session, progress = self._trainer, self._session, self._session.progress
-        decisions = progress.decisions
-        session.state, played, report = trainer.advance(session.state, decisions)
+        decisions, before = progress.decisions, progress.totals
+        session.state, played, report = trainer.advance(session.state, decisions, session.conditions)
         report = to_python(report)
         raise_first(report.faults)
         started, self._updated_at = self._updated_at, time.monotonic()
-        metrics = record(progress, report, trainer.hypers(decisions), self._updated_at - started, trainer.compilations)
+        metrics, stats = record(
+            progress, report, trainer.hypers(decisions), self._updated_at - started, trainer.compilations
+        )
+        own = session.curriculum.metrics()
+        if session.league:
+            own |= session.league.record(np.array(report.scores))
+            session.league.snapshot_if_due(session.state.weights, progress.decisions)
+        metrics = with_stats(metrics | own, stats)
         log.write(metrics)
         session.best.consider(metrics, played)
+        for news in session.curriculum.advance(metrics, before):
+            say(f"After update {progress.update}, {news}")
+            session.best = Best(session.best.metric)  # an easier lesson's scores would never be beaten
         trainer.check_teams(report.teams)
         self._check_health(idle=progress.decisions == decisions)
         return metrics
@@ -90,4 +103,14 @@ class Loop:
     def _shown_keys(self) -> list[str]:
         own = [f"{name}/life_return" for name in named_groups(self._trainer.models)]
         stats = self._trainer.worlds.stat_names[:6]
-        return ["episode_return", *stats, *(own or ["life_return"]), "life_length", "occupancy", "entropy"]
+        league = ["elo", "pool_score"] if self._session.league else []
+        return [
+            *league,
+            *self._session.curriculum.metrics(),
+            "episode_return",
+            *stats,
+            *(own or ["life_return"]),
+            "life_length",
+            "occupancy",
+            "entropy",
+        ]

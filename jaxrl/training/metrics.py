@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learn import LearnReport
-from jaxrl.rollout.summary import Metrics, add_up, name_summary, named_groups, ratio, with_stats
+from jaxrl.rollout.summary import Metrics, add_up, name_summary, named_groups, ratio
 from jaxrl.slots.moments import Moments
 from jaxrl.training.trainer import Report
 
@@ -25,8 +25,13 @@ class Progress:
         return self.totals.get("decisions", 0)
 
 
-def record(progress: Progress, report: Report, hypers: dict[str, Hyper], seconds: float, compilations: int) -> Metrics:
-    """Add an update that took `seconds` to `progress`, and return its metrics. `report` holds Python numbers."""
+def record(
+    progress: Progress, report: Report, hypers: dict[str, Hyper], seconds: float, compilations: int
+) -> tuple[Metrics, Metrics]:
+    """Add an update that took `seconds` to `progress`, and return its metrics and the world's stats.
+
+    `report` holds Python numbers.
+    """
     counts, means, stats = name_summary(report.summary)
     progress.learning_rates = {name: float(hyper.learning_rate) for name, hyper in hypers.items()}
     named = named_groups(report.summary.groups)
@@ -47,7 +52,7 @@ def record(progress: Progress, report: Report, hypers: dict[str, Hyper], seconds
         "compilations": compilations,
         "decisions_per_second": counts["decisions"] / seconds,
     }
-    return with_stats({"update": progress.update} | progress.totals | run | means, stats)
+    return {"update": progress.update} | progress.totals | run | means, stats
 
 
 def _learning_figures(reports: list[LearnReport]) -> Metrics:

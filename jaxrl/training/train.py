@@ -82,7 +82,7 @@ def train(
             if not trainer.learning:
                 raise ConfigError("Every group is set to play at random, so there is nothing to train.")
             check_memory(trainer, device, worlds.count)
-            _train(trainer, _resume(trainer, checkpoint) if checkpoint else begin(trainer), folder)
+            _train(trainer, _resume(trainer, checkpoint) if checkpoint else begin(trainer, say), folder)
     return Run(folder.resolve())
 
 

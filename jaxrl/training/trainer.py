@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.config.schema import Config
+from jaxrl.deploy.opponent import NEEDS_TEAMS
 from jaxrl.envs.registry import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Weights, build_models, learning
@@ -17,12 +18,16 @@ from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learn import Carry, LearnReport, learn
 from jaxrl.ppo.optimizer import init_optimizer
 from jaxrl.ppo.update import Learner
+from jaxrl.rollout.matches import score_table
+from jaxrl.rollout.players import Players
+from jaxrl.rollout.rivals import Rivals
 from jaxrl.rollout.summary import Summary, named_groups, summarize
 from jaxrl.rollout.tally import Tally, count
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import Faults, any_fault
 from jaxrl.slots.spec import WorldSpec
-from jaxrl.training.best import check_best_by
+from jaxrl.training.best import check_best_by, measures
+from jaxrl.training.curriculum import check_measures
 
 
 class Ongoing(struct.PyTreeNode):
@@ -43,6 +48,16 @@ class RunState(struct.PyTreeNode):
         return {name: learner.weights for name, learner in self.learners.items()}
 
 
+class Conditions(struct.PyTreeNode):
+    """What the curriculum and the league set for a rollout. It is traced, so a change compiles nothing."""
+
+    lessons: Any = None  # [param]; None leaves them as they are
+    rivals: Rivals | None = None
+
+
+PLAIN = Conditions()
+
+
 class Report(struct.PyTreeNode):
     """The few numbers that leave the device after an update."""
 
@@ -50,6 +65,7 @@ class Report(struct.PyTreeNode):
     learning: dict[str, LearnReport]
     teams: dict[str, jax.Array]  # [team] in which each group had members
     faults: Faults
+    scores: jax.Array | None  # under self-play; see `score_table`
 
 
 Advance = tuple[RunState, dict[str, Weights], Report]  # the weights are those that played the rollout
@@ -62,24 +78,31 @@ class Trainer(ABC):
         self.worlds, self.config = worlds, config
         self.compilations = 0
         self._fit(worlds.spec)
-        check_best_by(config, named_groups({**config.groups, **self.models}), worlds.stat_names)
+        names = measures(config, named_groups({**config.groups, **self.models}), worlds.stat_names)
+        check_best_by(config, names)
+        check_measures(config, names)
         if worlds.spec.num_teams == 1:
+            if config.self_play.enabled:
+                raise ConfigError(f"Self-play {NEEDS_TEAMS}")
             self.check_teams({name: [True] for name in self.learning})
 
     @abstractmethod
-    def start(self, key: jax.Array, update: int) -> Ongoing:
+    def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
         """Reset the worlds, for a run that has had `update` updates."""
 
     @abstractmethod
-    def advance(self, state: RunState, decisions: int) -> Advance:
+    def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:
         """Play a rollout and learn from it, `decisions` into the run. `state` is used up."""
 
     def to_save(self, ongoing: Ongoing) -> Ongoing | None:
         return None
 
-    def saved_types(self) -> Ongoing | None:
+    def saved_types(self, conditions: Conditions) -> Ongoing | None:
         """The shapes and types of what `to_save` gives."""
         return None
+
+    def players(self, weights: Mapping[str, Weights], rivals: Rivals | None = None) -> Players:
+        return Players(self.spec, self.models, weights, self.learning if rivals else {}, rivals)
 
     def hypers(self, decisions: int) -> dict[str, Hyper]:
         return {name: Hyper.at(decisions / self.config.total_steps, ppo) for name, ppo in self.ppo.items()}
@@ -131,7 +154,8 @@ class Trainer(ABC):
         stepped = RunState(key, learners, Ongoing(play, carry, tally))
         kept = jax.lax.cond(any_fault(faults), lambda: state, lambda: stepped)
         teams = {name: own.teams.any((0, 1)) for name, own in sums.groups.items()}
-        return kept, state.weights, Report(summarize(trajectory, sums), learnt, teams, faults)
+        scores = score_table(trajectory, sums, self.config.self_play.pool_size + 2) if trajectory.matchups else None
+        return kept, state.weights, Report(summarize(trajectory, sums), learnt, teams, faults, scores)
 
 
 def split_key(key: jax.Array) -> Any:

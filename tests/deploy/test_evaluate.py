@@ -7,7 +7,7 @@ import jaxrl
 from jaxrl.config.load import load_config
 from jaxrl.deploy.evaluate import score
 from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.rollout.play import random_players
+from jaxrl.rollout.players import random_players
 
 
 class ShortOrLong(jaxrl.SlotEnv):
@@ -29,7 +29,7 @@ class ShortOrLong(jaxrl.SlotEnv):
 def test_short_episodes_are_not_favoured(by_lives, wanted):
     config = load_config({"env": {"num_envs": 500}})
     worlds = JaxWorlds(ShortOrLong(), config)
-    result = score(worlds, random_players, 0, wanted, by_lives, False)
+    result = score(worlds, random_players, 0, wanted, by_lives)
     assert result["lives"] == wanted and result["capped"] == 0
     assert by_lives or result["episodes"] == wanted
     assert result["life_return"] == pytest.approx(0.5, abs=0.05)

@@ -8,7 +8,8 @@ import pytest
 import jaxrl
 from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
-from jaxrl.rollout.play import play, random_players
+from jaxrl.rollout.play import play
+from jaxrl.rollout.players import random_players
 
 
 def random_rollout(config, ticks, num_worlds=8):

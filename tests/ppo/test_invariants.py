@@ -24,7 +24,7 @@ from tests.support.scripted import PER_SLOT, Scripted, random_script
 WORLDS, TICKS = 23, 70  # 69 slots, so acting takes the chunked path
 CONFIG = {
     "env.num_envs": WORLDS,
-    "network": {"hidden": 10, "critic": "separate"},
+    "network": {"hidden": 10, "critic": "team"},
     "ppo": {"rollout_length": 11, "sequence_length": 4, "minibatch_size": 10_000, "epochs": 3},
 }
 
@@ -132,7 +132,7 @@ def first_minibatch(trainer):
     @jax.jit
     def collect(state):
         ongoing = state.ongoing
-        _, trajectory, _ = device.collect(trainer.worlds, trainer.models, state.weights, ongoing.play, state.key, 11)
+        _, trajectory, _ = device.collect(trainer.worlds, trainer.players(state.weights), ongoing.play, state.key, 11)
         returns = all_returns(trajectory, ongoing.carry, trainer.hypers(0))[0]["agent"]
         rows = pack(returns.ready, returns.decided, returns.ended, 4)
         index = rows.index.T
@@ -189,7 +189,7 @@ def test_decisions_not_marked_as_trained_are_never_ready(trainer):
     @jax.jit
     def ready(state):
         ongoing = state.ongoing
-        _, trajectory, _ = device.collect(trainer.worlds, trainer.models, state.weights, ongoing.play, state.key, 11)
+        _, trajectory, _ = device.collect(trainer.worlds, trainer.players(state.weights), ongoing.play, state.key, 11)
         group = trajectory.groups["agent"]
         frozen = trajectory.replace(groups={"agent": group.replace(trained=group.trained & (group.presence.team == 0))})
         returns, carry = all_returns(frozen, ongoing.carry, trainer.hypers(0))

@@ -1,6 +1,7 @@
 """The host collector, against the environments' own books and against the device collector."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -15,6 +16,8 @@ from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learn import Carry, all_returns
 from jaxrl.rollout import device
 from jaxrl.rollout.host import HostCollector
+from jaxrl.rollout.players import Players
+from jaxrl.rollout.rivals import Rivals
 from jaxrl.slots.growth import grown
 from tests.support.host import Ledger, Parallel, started
 from tests.support.scripted import PER_SLOT, Probe, Scripted, random_script
@@ -26,13 +29,13 @@ def test_every_decision_and_every_reward_is_accounted_for_once(workers, tmp_path
     trained, remembered, totals, carry = [], {}, np.zeros(3), None
 
     def players(spec):
-        return {"agent": Probe(spec.groups["agent"], NetworkConfig())}, {"agent": None}
+        return Players(spec, {"agent": Probe(spec.groups["agent"], NetworkConfig())}, {"agent": None})
 
     with started(Ledger, env_keys={"num_envs": 7, "workers": workers, "kwargs": {"folder": str(tmp_path)}}) as worlds:
         collector, first_capacity = HostCollector(worlds, 11), worlds.spec.groups["agent"].capacity
         for key in jax.random.split(jax.random.key(0), 12):
             trajectory = collector.collect(players, key)
-            carry = grown(carry, jax.eval_shape(lambda: Carry.empty(players(worlds.spec)[0], 7, 1)))
+            carry = grown(carry, jax.eval_shape(lambda: Carry.empty(players(worlds.spec).models, 7, 1)))
             returns, carry = jax.device_get(jax.jit(all_returns)(trajectory, carry, hypers))
             returns, group = returns["agent"], jax.tree.map(np.array, trajectory.groups["agent"])
             trained += zip(map(tuple, returns.value[returns.ready]), returns.target[returns.ready][:, 0], strict=True)
@@ -100,26 +103,30 @@ def by_life(trajectory):
     )
 
 
-@pytest.mark.parametrize(("seed", "shared_reward"), [(3, False), (4, True)])
-def test_the_device_and_host_collectors_give_the_same_trajectory(seed, shared_reward):
+@pytest.mark.parametrize(("seed", "shared_reward", "critic"), [(3, False, "team"), (4, True, "shared")])
+def test_the_device_and_host_collectors_give_the_same_trajectory(seed, shared_reward, critic):
     script = random_script(seed, {"agent": 6}, episodes=1, ticks=20)
     script = script.replace(**{name: getattr(script, name)["agent"] for name in PER_SLOT}, team_done=None)
     script = script.replace(team_reward=0 * script.team_reward, done=np.arange(20)[None] == 19)
     script.reward[:, 0] = 0  # a Python reset has no way to give one
     env_keys = {"num_envs": 2, "capacity": 6, "shared_reward": shared_reward, "teams": {"0": "team0*", "1": "team1*"}}
-    config, key = load_config({"env": env_keys, "network": {"hidden": 6}}), jax.random.key(0)
+    config, key = load_config({"env": env_keys, "network": {"hidden": 6, "critic": critic}}), jax.random.key(0)
     worlds = JaxWorlds(Scripted(script), config)
     models, rng = build_models(worlds.spec, config), np.random.default_rng(0)
     weights = {
         "agent": jax.tree.map(lambda a: rng.uniform(0.1, 0.5, a.shape).astype(a.dtype), models["agent"].weight_types())
     }
+    players = Players(worlds.spec, models, weights, deterministic=True)
+    if shared_reward:
+        pool = jax.tree.map(lambda a: np.stack([a, a / 2]), weights)
+        players = replace(players, rival_models=models, rivals=Rivals(pool, np.array([0, 0, 1.0]), np.array([0, 1])))
 
     @jax.jit
     def on_device():
-        return device.collect(worlds, models, weights, device.start(worlds, models, key, 2)[0], key, 45, True)[1]
+        return device.collect(worlds, players, device.start(worlds, players, key)[0], key, 45)[1]
 
     with started(ScriptedInPython(script), env_keys=env_keys) as host_worlds:
-        theirs = HostCollector(host_worlds, 45, deterministic=True).collect(lambda spec: (models, weights), key)
+        theirs = HostCollector(host_worlds, 45).collect(lambda spec: players, key)
     ours = jax.device_get(on_device())
     assert ours.groups["agent"].outcome.truncated.any() and ours.world.done.sum() == 4
     np.testing.assert_allclose(by_life(theirs), by_life(ours), atol=1e-5)

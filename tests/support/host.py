@@ -20,13 +20,14 @@ CHOICES = spaces.MultiDiscrete([3, 2])
 
 
 @contextmanager
-def started(env, **settings):
+def started(env, start=True, **settings):
     config = load_config(
         {"env": {"num_envs": 1} | settings.pop("env_keys", {}) | ({"id": env} if isinstance(env, str) else {})},
         settings,
     )
     with open_worlds(config, None if isinstance(env, str) else env) as worlds:
-        worlds.start([0])
+        if start:
+            worlds.start([0])
         yield worlds
 
 

@@ -14,6 +14,7 @@ from jaxrl.policy.network import Memory
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learn import Carry, all_returns
 from jaxrl.rollout import device
+from jaxrl.rollout.players import Players
 from jaxrl.rollout.tally import Tally, count
 
 PER_SLOT = ("obs", "reward", "alive", "acting", "born", "truncated", "final_obs", "action_mask", "team")
@@ -65,12 +66,13 @@ class ProbeRig:
         config = load_config({"env": {"num_envs": num_worlds}})
         self.worlds = worlds = JaxWorlds(Scripted(script), config)
         self.models = models = {name: Probe(group, config.network) for name, group in worlds.spec.groups.items()}
-        self._start = jax.jit(lambda key: device.start(worlds, models, key, num_worlds)[0])
+        players = Players(worlds.spec, models, dict.fromkeys(models))
+        self._start = jax.jit(lambda key: device.start(worlds, players, key)[0])
         self._empty = Carry.empty(models, num_worlds, worlds.spec.num_teams), Tally.zeros(worlds.spec, num_worlds)
 
         @jax.jit
         def rollout(play, carry, tally, hyper, key):
-            play, trajectory, faults = device.collect(worlds, models, dict.fromkeys(models), play, key, length)
+            play, trajectory, faults = device.collect(worlds, players, play, key, length)
             returns, carry = all_returns(trajectory, carry, dict.fromkeys(models, hyper))
             tally, sums = count(tally, trajectory)
             return (play, carry, tally), {"trajectory": trajectory, "returns": returns, "sums": sums, "faults": faults}

@@ -14,7 +14,7 @@ from jaxrl.envs.arena import Arena
 from jaxrl.envs.jax_worlds import JaxWorlds
 from jaxrl.training.backends import DeviceTrainer
 from jaxrl.training.best import Best
-from jaxrl.training.trainer import RunState
+from jaxrl.training.trainer import PLAIN, RunState
 from tests.support.runs import SMALL, assert_all_finite, strict_lines
 from tests.support.worlds import Clock, Recall
 
@@ -151,7 +151,7 @@ def default_step():
     config = load_config()
     trainer = DeviceTrainer(JaxWorlds(Arena(), config), config)
     key = jax.random.key(0)
-    state = RunState(key, jax.eval_shape(trainer.init_learners, key), trainer.saved_types())
+    state = RunState(key, jax.eval_shape(trainer.init_learners, key), trainer.saved_types(PLAIN))
     return trainer.step, state, trainer.hypers(0)
 
 
@@ -169,7 +169,7 @@ def test_the_step_traces_in_64_bit_mode():
         config = load_config(SMALL)
         trainer = DeviceTrainer(JaxWorlds(Zoo(), config), config)
         state = RunState(
-            jax.random.key(0), jax.eval_shape(trainer.init_learners, jax.random.key(0)), trainer.saved_types()
+            jax.random.key(0), jax.eval_shape(trainer.init_learners, jax.random.key(0)), trainer.saved_types(PLAIN)
         )
         stepped = jax.eval_shape(trainer.step, state, trainer.hypers(0))[0]
     assert [leaf.dtype for leaf in jax.tree.leaves(stepped)] == [leaf.dtype for leaf in jax.tree.leaves(state)]

@@ -9,9 +9,10 @@ import gymnasium
 from gymnasium import spaces
 
 from jaxrl.config.schema import Config
+from jaxrl.envs.host.hooks import ParamsHook, world_state
 from jaxrl.envs.host.source import Agent, World
 from jaxrl.envs.naming import Spaces, group_agents, group_of
-from jaxrl.errors import ContractError
+from jaxrl.errors import ConfigError, ContractError
 from jaxrl.slots.single import MASK_KEY
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
@@ -40,6 +41,7 @@ def usable_spaces(world: World, agent: Agent) -> Spaces:
 
 def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:
     """The groups seen at a reset of `probe`, and those that it declares. `known` ones keep their names."""
+    ParamsHook(probe, config).new_episode(config.seed)
     present = _first_agents(probe, config.seed)
     declared = list(islice(probe.declared_agents(), 1024))
     agents = {agent: usable_spaces(probe, agent) for agent in [*declared, *present]}
@@ -54,6 +56,8 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
         # With a limit, a group gets all of it, unless the world has declared how few of its agents are in that group.
         slots = limit if limit and (len(listed) == 1 or not declared) else max(expected, 1)
         specs[name] = GroupSpec(name, min(slots, limit or slots), *own)
+        if config.for_group(name).network.critic == "world_state":
+            specs[name] = replace(specs[name], world_state_size=len(world_state(probe)))
     return _spec_of(specs, config)
 
 
@@ -62,7 +66,7 @@ def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSp
     groups = dict(spec.groups)
     for need in needs:
         name = group_of(need.agent, need.spaces, spaces_by_group(groups), config)
-        group = groups.get(name) or GroupSpec(name, 1, *need.spaces)
+        group = groups.get(name) or _late_group(name, need, spec, config)
         slots = _doubled(group.capacity, need.slots)
         entities = _doubled(group.max_entities, need.entities)
         groups[name] = replace(group, capacity=min(slots, config.env.capacity or slots), max_entities=entities)
@@ -71,6 +75,18 @@ def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSp
 
 def spaces_by_group(groups: Mapping[str, GroupSpec]) -> dict[str, Spaces]:
     return {name: (group.observation_space, group.action_space) for name, group in groups.items()}
+
+
+def _late_group(name: str, need: Need, spec: WorldSpec, config: Config) -> GroupSpec:
+    critics = {config.for_group(other).network.critic for other in spec.groups}
+    reads_state = config.for_group(name).network.critic == "world_state"
+    size = max(group.world_state_size for group in spec.groups.values()) if reads_state else 0
+    if "team" in critics or (reads_state and not size):
+        raise ConfigError(
+            f"The agent {need.agent!r} founds the group '{name}' in the middle of the run, and this network.critic "
+            "has to know all groups at the start. List it in possible_agents, or use shared or separate."
+        )
+    return GroupSpec(name, 1, *need.spaces, size)
 
 
 def _spec_of(groups: dict[str, GroupSpec], config: Config) -> WorldSpec:

@@ -23,6 +23,10 @@ def open_host_worlds(env: Any, factory: Any, config: Config, known: Mapping[str,
     if isinstance(env, VectorEnv):
         if workers:
             raise ConfigError("A vectorised environment runs its own worlds. Set env.workers=0, or give a single one.")
+        if config.env.params:
+            raise ConfigError(
+                "A vectorised environment resets itself, so it cannot take env.params. Give a single one."
+            )
         source: Source = VectorSource(env)
         return LocalWorlds(_probe(source, config, known), env.num_envs, Recipe(factory, config), source)
     adapter = adapter_for(env)
@@ -45,7 +49,4 @@ def _probe(source: Source, config: Config, known: Mapping[str, Spaces]) -> World
     check_group_names(config, [*spec.groups, *awaited])
     for name in awaited:  # its first agent may come later, or the pattern may be misspelt
         warn(f"No agent so far matches groups.{name}.agents: {', '.join(config.groups[name].agents)}", set())
-    for name in [*spec.groups, *config.groups]:
-        if config.for_group(name).network.critic == "world_state":
-            raise ConfigError("network.critic=world_state needs a JAX world. Use shared or separate.")
     return spec

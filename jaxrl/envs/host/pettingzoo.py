@@ -13,6 +13,7 @@ from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
 from jaxrl.slots.single import mask_in
 
 ALL = "__all__"  # in terminations or truncations, it says outright whether the episode is over
+RESULT = "team_result"  # in an agent's info
 
 
 def factory(name: str) -> Callable[..., Any]:
@@ -42,6 +43,10 @@ def _make(pettingzoo: Any, form: str, spec: Any, /, **kwargs: Any) -> Any:
         raise ConfigError(
             f"{spec.id} needs more: {error.__cause__}. Install it: pip install 'pettingzoo[{spec.namespace}]'"
         ) from None
+
+
+def _results(infos: Mapping[Agent, Any]) -> dict[Agent, Any]:
+    return {agent: info[RESULT] for agent, info in infos.items() if isinstance(info, Mapping) and RESULT in info}
 
 
 class _AgentsWorld(World):
@@ -115,7 +120,8 @@ class ParallelWorld(_AgentsWorld):
         infos = infos or {}
         acting = {agent: self._view(agent, obs[agent], infos.get(agent)) for agent in living if agent in obs}
         waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()
-        return Report(acting, waiting, rewards, died, truncated)
+        results = _results(infos) if died or truncated else {}
+        return Report(acting, waiting, rewards, died, truncated, results=results)
 
 
 class AecWorld(_AgentsWorld):
@@ -141,8 +147,11 @@ class AecWorld(_AgentsWorld):
         env = self.env
         died: set[Agent] = set()
         truncated: dict[Agent, Any] = {}
+        results: dict[Agent, Any] = {}
         for _ in range(2 * len(env.agents) + 1):  # bounded, for an environment that never removes the ended
             ended = [agent for agent in env.agents if env.terminations.get(agent) or env.truncations.get(agent)]
+            if ended:
+                results |= _results(env.infos)
             died.update(agent for agent in ended if env.terminations.get(agent))
             # Copied, because the environment may build every observation in the same array.
             truncated |= {a: copy.deepcopy(env.observe(a)) for a in ended if a not in died and a not in truncated}
@@ -151,9 +160,10 @@ class AecWorld(_AgentsWorld):
             env.step(None)
         living = [agent for agent in env.agents if not (env.terminations.get(agent) or env.truncations.get(agent))]
         if not living:
-            return Report(rewards=rewards, died=died, truncated=truncated, done=True)
+            return Report(rewards=rewards, died=died, truncated=truncated, done=True, results=results)
         mover = env.agent_selection
         if mover not in living:
             raise ContractError(f"agent_selection stays on {mover!r}, which has ended or is not in `agents`.")
         acting = {mover: self._view(mover, env.observe(mover), env.infos.get(mover))}
-        return Report(acting, dict.fromkeys(agent for agent in living if agent != mover), rewards, died, truncated)
+        waiting = dict.fromkeys(agent for agent in living if agent != mover)
+        return Report(acting, waiting, rewards, died, truncated, results=results)

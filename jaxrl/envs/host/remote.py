@@ -53,6 +53,9 @@ class Remote:
         self.need = None
         self._send(cloudpickle.dumps(("bind", spec, block_name)))
 
+    def set_lessons(self, lessons: list[int]) -> None:
+        self._send(cloudpickle.dumps(("lessons", lessons)))
+
     def listen(self, timeout: float, warned: set[str]) -> None:
         """Take in one message. An exception in the worker is raised here."""
         try:

@@ -45,6 +45,11 @@ class Runner:
                 self.tables[index].reset(int(seed >> 1))
         self._check(lane)
 
+    def set_lessons(self, lessons: Sequence[int]) -> None:
+        with users_code():
+            for table in self.tables:
+                table.params.set_lessons(lessons)
+
     def step(self, lane: int) -> None:
         rows, local = self._rows(lane), self._local[lane]
         tables = self.tables[local.start : local.stop]

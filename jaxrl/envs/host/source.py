@@ -1,7 +1,7 @@
 """What every adapter of a Python environment provides: reports by agent id, with no slots in sight."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ContractError
 
 Agent = Hashable
+_MOST_WRAPPERS = 32
 
 
 @dataclass(slots=True)
@@ -25,6 +26,7 @@ class Report:
     died: Collection[Agent] = ()
     truncated: Mapping[Agent, Any] = field(default_factory=dict)  # the final observation; None = the last one seen
     done: bool = False  # any who are still living die with it
+    results: Mapping[Agent, Any] = field(default_factory=dict)  # declared for each one's team
     takes_time: bool = True  # it counts towards `env.max_episode_ticks`
 
 
@@ -50,6 +52,15 @@ class World(ABC):
 
     def observe(self, agent: Agent) -> Any:
         """What a waiting agent sees now, if the environment can say so."""
+        return None
+
+    def method(self, name: str) -> Callable[..., Any] | None:
+        """One that the environment may have, under any number of wrappers. Not all of them hand attributes on."""
+        env = self.env
+        for _ in range(_MOST_WRAPPERS):
+            if callable(found := getattr(env, name, None)):
+                return found
+            env = getattr(env, "aec_env", getattr(env, "env", None))
         return None
 
 

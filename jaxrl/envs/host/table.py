@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import Exchange
+from jaxrl.envs.host.hooks import ParamsHook, world_state
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.seats import Seats
 from jaxrl.envs.host.source import Agent, Report, World
 from jaxrl.envs.naming import group_of, pattern_group, team_of
 from jaxrl.errors import ContractError
-from jaxrl.slots.faults import NOT_FINITE
+from jaxrl.slots.faults import BAD_RESULT, NOT_FINITE
 from jaxrl.slots.single import check_parts, read_parts
-from jaxrl.slots.spec import WorldSpec
+from jaxrl.slots.spec import WORLD_STATE, WorldSpec
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 _VANISHED = (
@@ -51,12 +53,15 @@ class SlotTable:
         self.world, self.index, self._config, self._host = world, index, config, host
         self.living: dict[Agent, Seat] = {}
         self.ticks = 0
+        self.params = ParamsHook(world, config)
+        self._results: dict[int, float] = {}  # by team, as declared so far in this episode
         self._acting: list[tuple[Agent, Seat]] = []
         self._groups: dict[str, Seats] = {}
         self._group_cache: dict[Any, tuple[str, Any]] = {}
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
         self._outcome = exchange.tick.world
+        self._state_size = max(group.world_state_size for group in spec.groups.values())
         for name, group in spec.groups.items():
             self._groups.setdefault(name, Seats()).bind(group, exchange, self.index)
 
@@ -64,13 +69,16 @@ class SlotTable:
         return {agent: seats.group.actions.pick(seats.actions, slot) for agent, (seats, slot, _) in self._acting}
 
     def reset(self, seed: int | None) -> None:
-        self.ticks = 0
+        self.ticks, self._results = 0, {}
+        self.params.new_episode(seed)
         self._seat_the_living(self.world.reset(seed), {})
 
     def advance(self, report: Report) -> None:
         """Record a tick, and reset the world if that ended its episode."""
         self.ticks += report.takes_time
         unclaimed = self._pay(report.rewards)
+        for agent, result in report.results.items():
+            self._declare(agent, result)
         all_go_on = not report.died and not report.truncated and self.living.keys() <= report.acting.keys()
         cut_teams = set() if all_go_on else self._end_lives(report)
         limit = self._config.env.max_episode_ticks
@@ -115,6 +123,11 @@ class SlotTable:
             raise self.fault(agent, NOT_FINITE.format(field="reward"))
         return reward
 
+    def _declare(self, agent: Agent, result: Any) -> None:
+        if not isinstance(result, Real | np.bool_) or not 0 <= float(result) <= 1:
+            raise self.fault(agent, BAD_RESULT.format(field=f"team_result is {result!r:.40}, and"))
+        self._results[team_of(agent, self._config)] = float(result)
+
     def _end_lives(self, report: Report) -> set[int]:
         """Returns the teams that had a member truncated."""
         for agent in report.died:
@@ -137,6 +150,7 @@ class SlotTable:
                 self._end(agent)
         outcome, row = self._outcome, self.index
         outcome.done[row], outcome.timed_out[row], outcome.team_done[row] = True, timed_out, True
+        outcome.team_result[row] = [self._results.get(team, math.nan) for team in range(self._host.spec.num_teams)]
         if timed_out or cut_teams:
             outcome.team_cut[row] = [team not in surviving_teams for team in range(self._host.spec.num_teams)]
 
@@ -154,6 +168,8 @@ class SlotTable:
             parts = self._read(agent, seats, obs)
             self._guard(agent, check_parts, seats.group, parts, "the final ")
             seats.write(seats.final_obs, slot, parts)
+            if seats.group.world_state_size:
+                seats.final_obs[WORLD_STATE][slot] = self._guard(agent, world_state, self.world, self._state_size)
         seats.outcome.truncated[slot] = True
         self._end(agent)
         return team
@@ -172,11 +188,19 @@ class SlotTable:
                 self._guard(agent, seats.write_mask, slot, mask)
             seats.presence.acting[slot] = True
             self._acting.append((agent, seat))
+        if self._state_size and self._acting:
+            self._show_state()
         for agent in report.waiting:
             if agent not in self.living:
                 seats, slot, _ = self._seat(agent, unclaimed.pop(agent, 0.0))
                 for last in seats.obs.values():
                     last[slot] = 0  # not the previous occupant's
+
+    def _show_state(self) -> None:
+        state = self._guard(self._acting[0][0], world_state, self.world, self._state_size)
+        for _, (seats, slot, _) in self._acting:
+            if seats.group.world_state_size:
+                seats.obs[WORLD_STATE][slot] = state
 
     def _seat(self, agent: Agent, birth_reward: float) -> Seat:
         limit = self._config.env.capacity

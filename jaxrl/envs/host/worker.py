@@ -2,8 +2,8 @@
 
 On each tick the trainer sends one byte, the lane, and gets `DONE` back. The rare rest is pickled:
 
-    to the worker     ("bind", spec, block name)      ("reset", lane, seed stream)      ("close",)
-    to the trainer    ("need", Need)      ("warn", message)      ("error", pickled exception, traceback)
+    to the worker     ("bind", spec, block name)    ("reset", lane, seed stream)    ("lessons", list)    ("close",)
+    to the trainer    ("need", Need)    ("warn", message)    ("error", pickled exception, traceback)
 """
 
 import ctypes
@@ -77,6 +77,9 @@ class _Worker:
                     self._runner.reset(lane, stream)
                 case ("bind", spec, name):
                     self._bind(spec, name)
+                    continue
+                case ("lessons", lessons):
+                    self._runner.set_lessons(lessons)
                     continue
                 case ("close",):
                     source.close()

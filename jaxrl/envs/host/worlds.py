@@ -19,6 +19,7 @@ from jaxrl.envs.host.remote import Remote, WorkerLost
 from jaxrl.envs.host.runner import Runner
 from jaxrl.envs.host.shared import Block, new_block
 from jaxrl.envs.host.source import Source
+from jaxrl.envs.params import ParamTable
 from jaxrl.errors import JaxrlError, users_code, warn
 from jaxrl.slots.growth import transplant
 from jaxrl.slots.spec import WorldSpec
@@ -36,6 +37,13 @@ class HostWorlds(ABC):
         self.spec, self.count, self._config = spec, count, config
         self.exchange: Any = None
         self._warned: set[str] = set()
+        self._lessons: list[int] = ParamTable(config.env.params).last.tolist()
+
+    def set_lessons(self, lessons: list[int]) -> None:
+        """Before `start`, or between rollouts."""
+        changed, self._lessons = lessons != self._lessons, lessons
+        if changed and self.exchange is not None:
+            self._tell_lessons()
 
     @abstractmethod
     def start(self, stream: Sequence[int]) -> None:
@@ -50,6 +58,9 @@ class HostWorlds(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @abstractmethod
+    def _tell_lessons(self) -> None: ...
 
     def _move_to(self, spec: WorldSpec, memory: Any) -> None:
         self.spec, self.exchange = spec, transplant(self.exchange, map_exchange(spec, self.count, memory))
@@ -67,6 +78,7 @@ class LocalWorlds(HostWorlds):
         self._source = self._source or self._recipe.build(self.count)
         self.runner = Runner(self._source, self.lanes, self._config, self)
         self._allocate(self.spec)
+        self._tell_lessons()
         self.runner.reset(0, [*stream, 0])
 
     def send(self, lane: int) -> None:
@@ -86,6 +98,9 @@ class LocalWorlds(HostWorlds):
 
     def warn(self, message: str) -> None:
         warn(message, self._warned)
+
+    def _tell_lessons(self) -> None:
+        self.runner.set_lessons(self._lessons)
 
     def _allocate(self, spec: WorldSpec) -> None:
         self._move_to(spec, bytearray(exchange_size(spec, self.count)))
@@ -149,6 +164,10 @@ class PooledWorlds(HostWorlds):
         for block in blocks:
             block.unlink()
 
+    def _tell_lessons(self) -> None:
+        for remote in self._remotes:
+            remote.set_lessons(self._lessons)
+
     def _listen(self, index: int) -> None:
         try:
             self._remotes[index].listen(self._config.env.worker_timeout, self._warned)
@@ -171,6 +190,7 @@ class PooledWorlds(HostWorlds):
     def _spawn(self, index: int) -> Remote:
         remote = Remote(self._recipe, self._shares[index], self.count)
         remote.bind(self.spec, self._blocks[-1].name)
+        remote.set_lessons(self._lessons)
         return remote
 
     def _restart(self, index: int, how: str) -> None:

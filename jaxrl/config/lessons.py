@@ -1,0 +1,69 @@
+"""The entries of `env.params`. A constant and a sampler are each a curriculum of one lesson."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from jaxrl.config.section import Section
+from jaxrl.config.values import Count, NonNegative, Number, flatten
+
+PROGRESS = "progress"
+_KINDS = ("value", "uniform", "normal", "choice")
+
+
+def _one_or_more(value: Any) -> Any:
+    is_single = isinstance(value, list | tuple) and not any(isinstance(part, list | tuple) for part in value)
+    return [value] if is_single else value
+
+
+def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
+    if interval[0] > interval[1]:
+        raise ValueError("should have its lower end first")
+    return interval
+
+
+Interval = Annotated[tuple[Number, Number], AfterValidator(_ordered)]
+
+
+class Lesson(Section):
+    value: Number | None = None
+    """A constant. `3` is short for `{value: 3}`."""
+    uniform: Annotated[list[Interval] | None, BeforeValidator(_one_or_more)] = None
+    """Drawn from `[low, high]`, or from a list of such intervals by their lengths."""
+    normal: tuple[Number, NonNegative] | None = None
+    """Drawn with this `[mean, deviation]`."""
+    choice: Annotated[list[Number], Field(min_length=1)] | None = None
+    """Drawn from this list."""
+    until: Annotated[dict[str, Number], BeforeValidator(lambda v: flatten(v) if isinstance(v, Mapping) else v)] = {}
+    """The lesson ends once all of these are reached: `progress` (0 to 1), or any metric that
+    `checkpoint.best_by` takes, as in `{life_return: 0.8}`."""
+    window: Count = 100
+    """How many of the lesson's latest lives or episodes those metrics are averaged over, at least."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _constant(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | Lesson) else {"value": value}
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
+            raise ValueError(f"should have exactly one of {' / '.join(_KINDS)}")
+        if not 0 <= self.until.get(PROGRESS, 0) <= 1:
+            raise ValueError("should have until.progress between 0 and 1")
+        return self
+
+
+def _all_but_the_last_end(lessons: list[Lesson]) -> list[Lesson]:
+    if not all(lesson.until for lesson in lessons[:-1]):
+        raise ValueError("should give `until` for each lesson but the last (a range goes under `uniform`)")
+    return lessons
+
+
+Lessons = Annotated[
+    list[Lesson],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    AfterValidator(_all_but_the_last_end),
+]

@@ -1,0 +1,36 @@
+"""The results of matches. A match ends for a team wherever its `team_done` is set."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.rollout.tally import Tally
+from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.slots.lifecycle import of_own_team
+
+
+def results(trajectory: Trajectory, sums: Tally) -> tuple[jax.Array, jax.Array]:
+    """`[time, world]`: where a match of the latest policy's side ended, and its result from 0 to 1.
+
+    A declared result stands. Failing that it is the reverse of the others' best, and if no one has declared
+    any, the larger return wins.
+    """
+    assert trajectory.matchups is not None
+    world, side = trajectory.world, trajectory.matchups.side[..., None]
+    is_other = jnp.arange(world.team_done.shape[-1]) != side
+
+    def own(per_team: jax.Array) -> jax.Array:
+        return of_own_team(per_team, side)[..., 0]
+
+    by_others = 1 - jnp.nanmax(jnp.where(is_other & world.team_done, world.team_result, jnp.nan), axis=-1)
+    lead = own(sums.match_return) - jnp.where(is_other, sums.match_return, -jnp.inf).max(-1)
+    undeclared = jnp.where(jnp.isnan(by_others), (1 + jnp.sign(jnp.nan_to_num(lead))) / 2, by_others)
+    return own(world.team_done), jnp.where(jnp.isnan(own(world.team_result)), undeclared, own(world.team_result))
+
+
+def score_table(trajectory: Trajectory, sums: Tally, opponents: int) -> jax.Array:
+    """`[1 + place, side, 2]`: how many matches were played against each opponent, and the sum of their results."""
+    assert trajectory.matchups is not None
+    ended, result = results(trajectory, sums)
+    table = jnp.zeros((opponents, trajectory.world.team_done.shape[-1], 2), jnp.float32)
+    played = jnp.stack([ended, jnp.where(ended, result, 0)], axis=-1)
+    return table.at[trajectory.matchups.opponent + 1, trajectory.matchups.side].add(played)

@@ -1,0 +1,102 @@
+"""Which lesson each of `env.params` is in. Lessons only ever go forward."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from jaxrl.config.lessons import PROGRESS
+from jaxrl.config.schema import Config
+from jaxrl.config.validate import mistake_at
+from jaxrl.errors import suggest
+from jaxrl.rollout.summary import Metrics
+
+
+@dataclass
+class Window:
+    """One metric over the latest lives or episodes of a lesson."""
+
+    stale: int = 0  # how many began under the lesson before, and are still to be passed over
+    updates: list[list[float]] = field(default_factory=list)  # each one's mean and count
+
+    def add(self, mean: float | None, count: int, size: int) -> float | None:
+        """The mean, once it is over at least `size`."""
+        if self.stale > 0:
+            self.stale -= count
+        elif count and mean is not None:
+            self.updates.append([mean, count])
+        while sum(count for _, count in self.updates[1:]) >= size:
+            del self.updates[0]
+        seen = sum(count for _, count in self.updates)
+        return sum(mean * count for mean, count in self.updates) / seen if seen >= size else None
+
+
+class Curriculum:
+    """`saved` is what `meta` gave."""
+
+    def __init__(self, config: Config, saved: Mapping[str, Any] | None = None) -> None:
+        self._config = config
+        self._lesson = dict.fromkeys(sorted(config.env.params), 0)
+        self._windows: dict[str, dict[str, Window]] = {name: {} for name in self._lesson}
+        for name, own in (saved or {}).items():
+            if name in self._lesson:
+                self._lesson[name] = min(own["lesson"], len(config.env.params[name]) - 1)
+                self._windows[name] = {metric: Window(**window) for metric, window in own["windows"].items()}
+
+    @property
+    def lessons(self) -> list[int]:
+        """In name order, counted from 0."""
+        return list(self._lesson.values())
+
+    def metrics(self) -> Metrics:
+        params = self._config.env.params
+        return {f"lesson/{name}": index + 1 for name, index in self._lesson.items() if len(params[name]) > 1}
+
+    def advance(self, metrics: Metrics, before: Metrics) -> list[str]:
+        """Take in an update, and say which lessons begin. `before` holds the run's totals without that update."""
+        news = []
+        for name, index in self._lesson.items():
+            lessons = self._config.env.params[name]
+            if index + 1 < len(lessons) and self._is_passed(name, metrics, before):
+                self._lesson[name] += 1
+                self._windows[name] = {key: Window(self._under_way(key, metrics)) for key in lessons[index + 1].until}
+                news.append(f"{name} moves on to lesson {index + 2} of {len(lessons)}.")
+        return news
+
+    def meta(self) -> dict[str, Any]:
+        return {
+            name: {"lesson": index, "windows": {key: asdict(own) for key, own in self._windows[name].items()}}
+            for name, index in self._lesson.items()
+        }
+
+    def _is_passed(self, name: str, metrics: Metrics, before: Metrics) -> bool:
+        lesson = self._config.env.params[name][self._lesson[name]]
+        values: Metrics = {PROGRESS: metrics["decisions"] / self._config.total_steps, "elo": metrics.get("elo")}
+        for key in lesson.until.keys() - values.keys():
+            count = _finished(key, metrics) - _finished(key, before)
+            values[key] = self._windows[name].setdefault(key, Window()).add(metrics.get(key), count, lesson.window)
+        return all(values[key] is not None and values[key] >= goal for key, goal in lesson.until.items())
+
+    def _under_way(self, key: str, totals: Metrics) -> int:
+        prefix = _life_prefix(key)
+        return (
+            self._config.env.num_envs if prefix is None else totals.get(f"{prefix}births", 0) - _finished(key, totals)
+        )
+
+
+def check_measures(config: Config, metrics: Iterable[str]) -> None:
+    names = [PROGRESS, *metrics]
+    for name, lessons in config.env.params.items():
+        for key in (key for lesson in lessons for key in lesson.until if key.removeprefix("stats/") not in names):
+            message = f"a lesson of '{name}' cannot end on '{key}'. {suggest(key, names)}"
+            raise mistake_at(config, ("env", "params", name), message)
+
+
+def _life_prefix(key: str) -> str | None:
+    """The group's prefix of a mean over lives, or None for a mean over episodes."""
+    return key[: key.rindex("life_")] if key.endswith(("life_return", "life_length")) else None
+
+
+def _finished(key: str, totals: Metrics) -> int:
+    prefix = _life_prefix(key)
+    counters = ["episodes"] if prefix is None else [f"{prefix}deaths", f"{prefix}truncations"]
+    return sum(totals.get(counter, 0) for counter in counters)

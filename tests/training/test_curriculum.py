@@ -1,0 +1,34 @@
+import json
+
+from jaxrl.config.load import load_config
+from jaxrl.training.curriculum import Curriculum
+
+
+def curriculum(until, saved=None, **keys):
+    lessons = [{"value": value, "until": until, "window": 20} for value in range(3)]
+    return Curriculum(load_config({"env": {"params": {"x": lessons}}, **keys}), saved)
+
+
+def follow(own, returns):
+    """Ten lives end in each update, fifteen are alive, and no episode ever ends."""
+    totals, lessons = {}, []
+    for update, mean in enumerate(returns, 1):
+        before, totals = totals, {"decisions": 100 * update, "deaths": 10 * update, "births": 10 * update + 15}
+        own.advance(totals | {"life_return": mean}, before)
+        lessons.append(own.lessons[0])
+    return lessons
+
+
+def test_a_lesson_advances_on_finished_lives_that_began_in_it():
+    assert follow(curriculum({"life_return": 0.8}), [1, 0, 0.7, 1, 1, 1, 1, 1, 0, 0]) == [0, 0, 0, 1, 1, 1, 1, 2, 2, 2]
+
+
+def test_all_conditions_must_hold():
+    own = curriculum({"life_return": 0.8, "progress": 0.4}, total_steps=1000)
+    assert follow(own, [1] * 5) == [0, 0, 0, 1, 1]
+
+
+def test_extending_a_run_takes_no_lesson_back():
+    own = curriculum({"progress": 0.5}, total_steps=200)
+    assert follow(own, [0]) == [1]
+    assert follow(curriculum({"progress": 0.5}, json.loads(json.dumps(own.meta())), total_steps=10**6), [0]) == [1]
