@@ -12,3 +12,4 @@ ppo:
   minibatch_size: 512
   epochs: 3
   gae_lambda: 0.9
+  optimizer: muon  # with Adam, some seeds fall back to random play

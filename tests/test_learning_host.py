@@ -1,10 +1,9 @@
 """Learning runs on Python environments, each for three seeds. Run them with `pytest -m slow -rP`."""
 
-import numpy as np
-import pettingzoo
 import pytest
 
 import jaxrl
+from tests.support.games import at_random, play_games
 from tests.support.learning import SEEDS, report
 
 pytestmark = pytest.mark.slow
@@ -41,20 +40,6 @@ def test_random_play_is_left_far_behind(config, group, episodes, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_one_policy_learns_both_sides_of_tictactoe_on_the_defaults(seed):
     policy = jaxrl.load_policy(jaxrl.train(env="pettingzoo:tictactoe_v3", total_steps=500_000, seed=seed).dir)
-    env, rng, outcomes = pettingzoo.make("aec", "classic/tictactoe-v3"), np.random.default_rng(0), {}
-    for side in env.possible_agents:
-        for _ in range(300):
-            env.reset()
-            policy.forget(side)
-            while not any(env.terminations.values()):
-                obs = env.observe(env.agent_selection)
-                mine = env.agent_selection == side
-                env.step(
-                    policy.act({side: obs}, deterministic=True)[side]
-                    if mine
-                    else rng.choice(np.flatnonzero(obs["action_mask"]))
-                )
-            outcomes.setdefault(side, []).append(env.rewards[side])
-    wins, losses = ([np.mean(np.array(own) == reward) for own in outcomes.values()] for reward in (1, -1))
+    wins, losses = play_games("classic/tictactoe-v3", policy, at_random, 500)
     report(f"tictactoe {seed}", wins=wins, losses=losses)
     assert wins[0] > 0.8 and wins[1] > 0.6 and max(losses) < 0.2  # random play wins 0.58 and 0.29

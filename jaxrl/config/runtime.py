@@ -1,6 +1,7 @@
 """Setting JAX up as the config asks: the device to run on, and the compilation cache."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,12 @@ def describe_device(device: Any) -> str:
         return f"{device.platform.upper()} ({device.device_kind})"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return f"CPU ({cores} core{'' if cores == 1 else 's'})"
+
+
+def jit_for_once(function: Callable[..., Any]) -> Any:
+    """For what runs once a run: on a CPU, optimising it would take far longer than running it."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return jax.jit(function, compiler_options=options)
 
 
 def use_compilation_cache() -> None:

@@ -11,7 +11,7 @@ from jaxrl.rollout.players import Players, Question, SlotMemory
 from jaxrl.rollout.rivals import Matchup, draw_matchups
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
 from jaxrl.slots.events import Tick, View, where_slots
-from jaxrl.slots.faults import Faults, locate, policy_flags
+from jaxrl.slots.faults import Faults, policy_flags
 
 
 class PlayState(struct.PyTreeNode):
@@ -25,7 +25,7 @@ class PlayState(struct.PyTreeNode):
 def start(worlds: JaxWorlds, players: Players, key: jax.Array, lessons: Any = None) -> tuple[PlayState, Faults]:
     state, flags = worlds.reset(key, worlds.count, lessons)
     play = PlayState(state, players.blank_memories(worlds.count), _matchups(players, key, (worlds.count,)))
-    return play, locate({rule: own[None] for rule, own in flags.items()}, state.ticks[None])
+    return play, Faults.of(jax.tree.map(lambda array: array[None], (flags, state.ticks)))
 
 
 def collect(
@@ -64,7 +64,7 @@ def collect(
         name: GroupTrajectory(**rows[name], next_presence=views[name].presence, next_value=value)
         for name, value in players.values(asked, state.memories).items()
     }
-    return state, Trajectory(groups, world, matchups), locate(*checks[0]) | locate(*checks[1])
+    return state, Trajectory(groups, world, matchups), Faults.of(*checks)
 
 
 def _matchups(players: Players, key: jax.Array, shape: tuple[int, ...]) -> Matchup | None:

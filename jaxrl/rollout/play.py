@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxrl.config.runtime import jit_for_once
 from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.jax_worlds import JaxWorlds
 from jaxrl.rollout import device
@@ -42,12 +43,12 @@ def _on_device(worlds: JaxWorlds, players: Players, key: jax.Array, length: int)
         tally, sums = count(tally, trajectory)
         return (state, tally, key), (trajectory, sums), faults
 
-    state, faults = jax.jit(partial(device.start, worlds, players))(jax.random.fold_in(key, 2))
-    raise_first(jax.device_get(faults))
+    state, faults = jit_for_once(partial(device.start, worlds, players))(jax.random.fold_in(key, 2))
+    raise_first(faults)
     carry = (state, Tally.zeros(worlds.spec, worlds.count), key)
     while True:
         carry, played, faults = rollout(players.weights, players.rivals, *carry)
-        raise_first(jax.device_get(faults))
+        raise_first(faults)
         yield played
 
 

@@ -4,10 +4,12 @@ Compiled code cannot raise. It flags where each rule was broken, and Python word
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from gymnasium import spaces
 
 from jaxrl.errors import ContractError, JaxrlError
@@ -38,7 +40,18 @@ class Rule:
 
 
 Flags = dict[Rule, jax.Array]  # each [slot, index], after any leading time and world axes
-Faults = dict[Rule, jax.Array]  # each (found, time, world, slot, index, tick)
+
+
+class Faults(struct.PyTreeNode):
+    """Only `found` leaves the device, unless it is true."""
+
+    found: jax.Array
+    checks: tuple[tuple[Flags, jax.Array], ...]  # flags that lead with [time, world], and the episodes' ticks there
+
+    @classmethod
+    def of(cls, *checks: tuple[Flags, jax.Array]) -> Self:
+        flat = [own.ravel() for flags, _ in checks for own in flags.values()]
+        return cls(jnp.concatenate(flat).any(), checks)
 
 
 def view_flags(step: WorldStep, views: dict[str, View], spec: WorldSpec, allow_empty_masks: bool) -> Flags:
@@ -77,32 +90,22 @@ def policy_flags(group: str, log_prob: jax.Array, value: jax.Array) -> Flags:
     return {Rule(group, DIVERGED): ~jnp.isfinite(log_prob[..., None] + value)}
 
 
-def locate(flags: Flags, ticks: jax.Array) -> Faults:
-    """The first flag of each rule. Flags lead with `[time, world]`, the shape of the episodes' `ticks`."""
-    faults = {}
-    for rule, flagged in flags.items():
-        time, world = jnp.unravel_index(flagged.any((2, 3)).argmax(), ticks.shape)
-        here = flagged[time, world]
-        slot, index = jnp.unravel_index(here.argmax(), here.shape)
-        faults[rule] = jnp.stack([here.any(), time, world, slot, index, ticks[time, world]])
-    return faults
-
-
-def any_fault(faults: Faults) -> jax.Array:
-    return jnp.array([fault[0] for fault in faults.values()], bool).any()
-
-
 def raise_first(faults: Faults) -> None:
-    found = {rule: np.asarray(fault).tolist() for rule, fault in faults.items() if fault[0]}
-    if found:
-        # Within a tick the policy comes first, and the environment is not to blame for a NaN action.
-        rule = min(found, key=lambda rule: (found[rule][1], rule.message != DIVERGED, found[rule]))
-        _, _, world, slot, index, tick = found[rule]
-        who = f", group '{rule.group}', slot {slot}" if rule.group else ""
-        what = rule.message.replace("{index}", str(index))
-        if rule.message == DIVERGED:
-            raise diverged(rule.group)
-        raise ContractError(f"World {world}{who}, tick {tick} of its episode: {what}")
+    if not faults.found:
+        return
+    found = []
+    for flags, ticks in jax.device_get(faults.checks):
+        for rule, flagged in flags.items():
+            if flagged.any():
+                time, world, slot, index = np.unravel_index(flagged.argmax(), flagged.shape)
+                # Within a tick the policy comes first, and the environment is not to blame for a NaN action.
+                found.append((time, rule.message != DIVERGED, world, slot, index, ticks[time, world], rule))
+    *_, world, slot, index, tick, rule = min(found)
+    if rule.message == DIVERGED:
+        raise diverged(rule.group)
+    who = f", group '{rule.group}', slot {slot}" if rule.group else ""
+    what = rule.message.replace("{index}", str(index))
+    raise ContractError(f"World {world}{who}, tick {tick} of its episode: {what}")
 
 
 def diverged(group: str) -> JaxrlError:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl.config.runtime import jit_for_once
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.jax_worlds import JaxWorlds
@@ -12,7 +13,7 @@ from jaxrl.rollout import device
 from jaxrl.rollout.host import HostCollector
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots.faults import Faults, Flags, locate, policy_flags, raise_first
+from jaxrl.slots.faults import Faults, Flags, policy_flags, raise_first
 from jaxrl.slots.growth import grown
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.league import with_newcomers
@@ -30,12 +31,12 @@ class DeviceTrainer(Trainer):
 
     def __init__(self, worlds: JaxWorlds, config: Config) -> None:
         super().__init__(worlds, config)
-        self._start = jax.jit(self._reset_worlds)
+        self._start = jit_for_once(self._reset_worlds)
         self.step = jax.jit(self._step, donate_argnums=0)
 
     def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
         ongoing, faults = self._start(key, conditions)
-        raise_first(jax.device_get(faults))
+        raise_first(faults)
         return ongoing
 
     def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:
@@ -45,7 +46,7 @@ class DeviceTrainer(Trainer):
         return ongoing
 
     def saved_types(self, conditions: Conditions) -> Ongoing:
-        return jax.eval_shape(self._start, jax.eval_shape(jax.random.key, 0), conditions)[0]
+        return jax.eval_shape(self._reset_worlds, jax.eval_shape(jax.random.key, 0), conditions)[0]
 
     def _reset_worlds(self, key: jax.Array, conditions: Conditions) -> tuple[Ongoing, Faults]:
         play, faults = device.start(self.worlds, self.players({}, conditions.rivals), key, conditions.lessons)
@@ -99,5 +100,5 @@ class HostTrainer(Trainer):
         flags: Flags = {}
         for name, group in trajectory.groups.items():
             flags |= policy_flags(name, group.decision.choice.log_prob, group.decision.choice.value)
-        faults = locate(flags, jnp.zeros(trajectory.world.done.shape, jnp.int32))
+        faults = Faults.of((flags, jnp.zeros(trajectory.world.done.shape, jnp.int32)))
         return self._digest(state, trajectory, None, faults, hypers)

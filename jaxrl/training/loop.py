@@ -58,8 +58,8 @@ class Loop:
         trainer, session, progress = self._trainer, self._session, self._session.progress
         decisions, before = progress.decisions, progress.totals
         session.state, played, report = trainer.advance(session.state, decisions, session.conditions)
-        report = to_python(report)
         raise_first(report.faults)
+        report = to_python(report.replace(faults=None))
         started, self._updated_at = self._updated_at, time.monotonic()
         metrics, stats = record(
             progress, report, trainer.hypers(decisions), self._updated_at - started, trainer.compilations

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.config.runtime import jit_for_once
 from jaxrl.config.schema import Config
 from jaxrl.deploy.opponent import NEEDS_TEAMS
 from jaxrl.envs.registry import Worlds
@@ -24,7 +25,7 @@ from jaxrl.rollout.rivals import Rivals
 from jaxrl.rollout.summary import Summary, named_groups, summarize
 from jaxrl.rollout.tally import Tally, count
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots.faults import Faults, any_fault
+from jaxrl.slots.faults import Faults
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.best import check_best_by, measures
 from jaxrl.training.curriculum import check_measures
@@ -115,7 +116,7 @@ class Trainer(ABC):
             weights = {name: model.init(key) for (name, model), key in zip(models.items(), keys, strict=True)}
             return {name: Learner(own, init_optimizer(own.params)) for name, own in weights.items()}
 
-        return jax.jit(init)(key)
+        return jit_for_once(init)(key)
 
     def check_teams(self, teams: Mapping[str, Any]) -> None:
         """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
@@ -150,9 +151,10 @@ class Trainer(ABC):
         )
         tally, sums = count(ongoing.tally, trajectory)
         # Sums of huge but finite rewards can overflow, and no checkpoint may hold the result.
-        carry, tally = jax.tree.map(_finite, (carry, tally))
+        held = {name: own.replace(earned=_finite(own.earned)) for name, own in carry.open.items()}
+        carry, tally = Carry(held, _finite(carry.team_estimate)), jax.tree.map(_finite, tally)
         stepped = RunState(key, learners, Ongoing(play, carry, tally))
-        kept = jax.lax.cond(any_fault(faults), lambda: state, lambda: stepped)
+        kept = jax.lax.cond(faults.found, lambda: state, lambda: stepped)
         teams = {name: own.teams.any((0, 1)) for name, own in sums.groups.items()}
         scores = score_table(trajectory, sums, self.config.self_play.pool_size + 2) if trajectory.matchups else None
         return kept, state.weights, Report(summarize(trajectory, sums), learnt, teams, faults, scores)

@@ -12,6 +12,8 @@ import jaxrl
 from jaxrl.config.load import load_config
 from jaxrl.envs.arena import Arena
 from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.ppo.optimizer import init_optimizer
+from jaxrl.ppo.update import Learner
 from jaxrl.training.backends import DeviceTrainer
 from jaxrl.training.best import Best
 from jaxrl.training.trainer import PLAIN, RunState
@@ -146,12 +148,17 @@ def test_the_best_policy_follows_the_smoothed_score():
     assert (best.update, best.weights) == (52, {"agent": 52})
 
 
+def learner_types(trainer):
+    weights = {name: model.weight_types() for name, model in trainer.learning.items()}
+    return {name: Learner(own, jax.eval_shape(init_optimizer, own.params)) for name, own in weights.items()}
+
+
 @pytest.fixture(scope="module")
 def default_step():
     config = load_config()
     trainer = DeviceTrainer(JaxWorlds(Arena(), config), config)
     key = jax.random.key(0)
-    state = RunState(key, jax.eval_shape(trainer.init_learners, key), trainer.saved_types(PLAIN))
+    state = RunState(key, learner_types(trainer), trainer.saved_types(PLAIN))
     return trainer.step, state, trainer.hypers(0)
 
 
@@ -168,8 +175,6 @@ def test_the_step_traces_in_64_bit_mode():
     with jax.enable_x64():
         config = load_config(SMALL)
         trainer = DeviceTrainer(JaxWorlds(Zoo(), config), config)
-        state = RunState(
-            jax.random.key(0), jax.eval_shape(trainer.init_learners, jax.random.key(0)), trainer.saved_types(PLAIN)
-        )
+        state = RunState(jax.random.key(0), learner_types(trainer), trainer.saved_types(PLAIN))
         stepped = jax.eval_shape(trainer.step, state, trainer.hypers(0))[0]
     assert [leaf.dtype for leaf in jax.tree.leaves(stepped)] == [leaf.dtype for leaf in jax.tree.leaves(state)]
