@@ -1,5 +1,5 @@
 # One policy for both sides, by self-play. Needs: pip install 'pettingzoo[classic]'
-total_steps: 400k
+total_steps: 500k
 env:
   id: pettingzoo:connect_four_v3
   teams: {red: player_0, black: player_1}
@@ -9,6 +9,8 @@ ppo:
   optimizer: muon
   minibatch_size: 512
   epochs: 2
+  learning_rate: 4e-3
+  gamma: 0.9  # a quick win is worth more
   gae_lambda: 0.8
-  entropy_coef: 0.05
+  entropy_coef: 0.1
 self_play: true

@@ -10,7 +10,10 @@ from jaxrl.errors import ConfigError, ContractError, JaxrlError
 
 if TYPE_CHECKING:
     from jaxrl.deploy.evaluate import evaluate
+    from jaxrl.deploy.exports.export import export
+    from jaxrl.deploy.plots.plot import plot
     from jaxrl.deploy.policy import Policy, load_policy
+    from jaxrl.deploy.video import play
     from jaxrl.slots.contract import SlotEnv, TimeStep
     from jaxrl.training.check import check
     from jaxrl.training.train import Run, train
@@ -25,7 +28,10 @@ __all__ = [
     "TimeStep",
     "check",
     "evaluate",
+    "export",
     "load_policy",
+    "play",
+    "plot",
     "train",
 ]
 
@@ -37,7 +43,10 @@ _HOMES = {
     "TimeStep": "slots.contract",
     "check": "training.check",
     "evaluate": "deploy.evaluate",
+    "export": "deploy.exports.export",
     "load_policy": "deploy.policy",
+    "play": "deploy.video",
+    "plot": "deploy.plots.plot",
     "train": "training.train",
 }
 

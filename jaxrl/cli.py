@@ -29,6 +29,12 @@ Settings = Annotated[
     ),
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Config overrides.")]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder, or one of its checkpoints.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")]
+Against = Annotated[str | None, typer.Option(help="Who plays the other teams: random, or a run's folder.")]
+_OPTIONS = {"run_dir", "resume", "episodes", "lives", "deterministic", "best", "against", "output", "ticks", "fps", "x"}
 
 
 @app.command()
@@ -61,13 +67,13 @@ def check(
 
 @app.command("eval")
 def evaluate(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")],
+    run_dir: RunDir,
     overrides: Overrides = None,
     episodes: Annotated[int | None, typer.Option(help="How many episodes to count. [default: 100]")] = None,
     lives: Annotated[int | None, typer.Option(help="Count this many lives instead of episodes.")] = None,
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions.")] = False,
-    best: Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")] = False,
-    against: Annotated[str | None, typer.Option(help="The other teams' player: random, or a run's folder.")] = None,
+    deterministic: Deterministic = False,
+    best: Best = False,
+    against: Against = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only one JSON object.")] = False,
 ) -> None:
     """Measure a trained policy in fresh worlds."""
@@ -77,9 +83,55 @@ def evaluate(
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
-        from jaxrl.training.display import evaluation_table
+        from jaxrl.training.table import evaluation_table
 
         print(evaluation_table(result))
+
+
+@app.command()
+def play(
+    run_dir: RunDir,
+    output: Output,
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(help="How many episodes to show.")] = 1,
+    ticks: Annotated[int, typer.Option(help="Stop after this many frames.")] = 500,
+    fps: Annotated[float, typer.Option(help="Ticks a second.")] = 10,
+    deterministic: Deterministic = False,
+    best: Best = False,
+    against: Against = None,
+) -> None:
+    """Write a GIF of a trained policy playing."""
+    options: dict[str, Any] = {"deterministic": deterministic, "best": best, "against": against}
+    jaxrl.play(run_dir, output, episodes=episodes, ticks=ticks, fps=fps, **options, **_overrides(overrides or []))
+
+
+@app.command()
+def plot(
+    output: Output,
+    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN_DIR...", help="The runs' folders.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="A metric to draw; repeat it for more panels.")] = None,
+    x: Annotated[str, typer.Option("--x", help="decisions, env_steps, wall_seconds or update.")] = "decisions",
+    timeline: Annotated[
+        bool, typer.Option("--timeline", help="Draw one world's slots instead, for a run or [CONFIG] [key=value ...].")
+    ] = False,
+    ticks: Annotated[int, typer.Option(help="The length of the timeline.")] = 150,
+) -> None:
+    """Draw learning curves with their spread over seeds, or a timeline of slots."""
+    keys = [word for word in runs or [] if timeline and "=" in word and not Path(word).exists()]
+    places = [word for word in runs or [] if word not in keys]
+    jaxrl.plot(places, output, metrics=metric, x=x, timeline=timeline, ticks=ticks, **_overrides(keys))
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    output: Output,
+    format: Annotated[str | None, typer.Option(help="onnx, stablehlo or safetensors. [default: the suffix]")] = None,
+    group: Annotated[str | None, typer.Option(help="Whose policy, if the run has several groups.")] = None,
+    best: Best = False,
+) -> None:
+    """Write a policy to a file that plays without the trainer."""
+    jaxrl.export(run_dir, output, format=format, group=group, best=best)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -109,16 +161,7 @@ def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 
 def _overrides(words: list[str]) -> dict[str, Any]:
     overrides = parse_overrides(words)
-    for key in overrides.keys() & {
-        "config",
-        "run_dir",
-        "resume",
-        "episodes",
-        "lives",
-        "deterministic",
-        "best",
-        "against",
-    }:
-        how = "Give the config's name alone" if key == "config" else f"Use the option --{key.replace('_', '-')}"
+    for key in overrides.keys() & {"config", "runs", "metrics", "timeline", *_OPTIONS}:
+        how = f"Use the option --{key.replace('_', '-')}" if key in _OPTIONS else "See --help for how to give it"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides

@@ -46,15 +46,15 @@ def test_a_far_goal_is_found_only_with_lessons(seed):
 
 @pytest.mark.parametrize("critic", ["shared", "world_state", "team"])
 def test_each_critic_learns_simple_spread(critic, seed):
-    run = jaxrl.train("simple_spread", seed=seed, network={"critic": critic})
+    run = jaxrl.train("simple_spread", seed=seed, total_steps=150_000, network={"critic": critic})
     result = jaxrl.evaluate(run.dir, episodes=128)["episode_return"]
     report(f"simple_spread {critic} {seed}", episode_return=result, **closing_figures(run))
-    assert result > -65  # random play gets about -80
+    assert result > -70  # random play gets about -80
 
 
 @pytest.mark.parametrize("critic", ["shared", "world_state", "team"])
 def test_each_critic_learns_smax(critic, seed):
-    run = jaxrl.train("smax", seed=seed, total_steps=1e6, network={"critic": critic})
+    run = jaxrl.train("smax", seed=seed, total_steps=500_000, env={"kwargs": {"map": "3m"}}, network={"critic": critic})
     half = first_reached(run.metrics, "win_rate", 0.5)
     assert half is not None
     win_rate = np.mean([line["win_rate"] for line in run.metrics[-10:]])

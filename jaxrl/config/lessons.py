@@ -39,7 +39,8 @@ class Lesson(Section):
     """The lesson ends once all of these are reached: `progress` (0 to 1), or any metric that
     `checkpoint.best_by` takes, as in `{life_return: 0.8}`."""
     window: Count = 100
-    """How many of the lesson's latest lives or episodes those metrics are averaged over, at least."""
+    """How many of the lesson's latest lives or episodes those metrics are averaged over, at least. It is
+    never fewer than are under way at once."""
 
     @model_validator(mode="before")
     @classmethod

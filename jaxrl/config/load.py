@@ -38,6 +38,8 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
     base = _pin_files(_nest(data or {}), folders)
     changes = _pin_files(_nest(overrides or {}), folders[::-1])
+    if isinstance(changes.get("self_play"), Mapping):  # as in a file, any of its keys turns it on
+        changes["self_play"] = {"enabled": True, **changes["self_play"]}
     for key in flatten(changes):
         origins.pop(tuple(key.split(".")), None)
     return validate(_merge(base, changes), origins)

@@ -2,27 +2,18 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
-from numbers import Integral
 from typing import Any
 
-import jax
-
-from jaxrl.config.runtime import find_device, use_compilation_cache
-from jaxrl.deploy.opponent import Opponent
+from jaxrl.deploy.replay import TICK_CAP, checked_count, replaying
 from jaxrl.deploy.scoring import Scorer
-from jaxrl.envs.registry import Worlds, config_and_env, open_worlds
+from jaxrl.envs.registry import Worlds
 from jaxrl.errors import ConfigError
-from jaxrl.policy.model import RandomModel, build_models, learning
 from jaxrl.rollout.play import play
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.summary import Metrics
 from jaxrl.slots.spec import WorldSpec
-from jaxrl.storage.policies import check_fits, read_policies, stored_spaces, weights_from
-from jaxrl.storage.run_folder import CONFIG_FILE
 
 DEFAULT_EPISODES = 100
-TICK_CAP = 10_000  # for an episode, unless env.max_episode_ticks is set
 _ROLLOUT_LENGTH = 32
 
 
@@ -52,36 +43,9 @@ def evaluate(
     """
     if episodes is not None and lives is not None:
         raise ConfigError("Count either episodes or lives, not both.")
-    wanted = next(number for number in (lives, episodes, DEFAULT_EPISODES) if number is not None)
-    if not isinstance(wanted, Integral) or wanted < 1:
-        raise ConfigError(f"The number of episodes or lives must be a whole number of at least 1, not {wanted!r}.")
-    checkpoint, arrays = read_policies(run_dir, best)
-    # A run trained on a GPU must still open on a laptop.
-    config, env = config_and_env(checkpoint.run_dir / CONFIG_FILE, env, {"platform": "auto"} | overrides)
-    config = config.with_env(
-        max_episode_ticks=config.env.max_episode_ticks or TICK_CAP, num_envs=min(config.env.num_envs, int(wanted))
-    )
-    use_compilation_cache()
-    with (
-        jax.default_device(find_device(config.platform)),
-        open_worlds(config, env, stored_spaces(checkpoint)) as worlds,
-    ):
-        first_spec = worlds.spec
-        models = build_models(first_spec, config)
-        trained = learning(models)
-        check_fits(checkpoint, trained, unused=models.keys() - trained.keys())
-        weights = jax.device_put(weights_from(arrays, trained))
-        opponent = None if against is None else Opponent(against, worlds.spec, worlds.count)
-
-        @cache
-        def players_for(spec: WorldSpec) -> Players:
-            """A group that training never met plays at random."""
-            unmet = {name: RandomModel(group) for name, group in spec.groups.items() if name not in trained}
-            own = models if spec is first_spec else build_models(spec, config)
-            players = Players(spec, own | unmet, weights, deterministic=deterministic)
-            return opponent.joins(players) if opponent else players
-
-        return score(worlds, players_for, config.seed, int(wanted), lives is not None)
+    wanted = checked_count(next(number for number in (lives, episodes, DEFAULT_EPISODES) if number is not None))
+    with replaying(run_dir, env, overrides, wanted, best=best, deterministic=deterministic, against=against) as replay:
+        return score(replay.worlds, replay.players_for, replay.config.seed, wanted, lives is not None)
 
 
 def score(

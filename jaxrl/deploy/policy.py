@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.errors import ConfigError, ContractError, suggest
+from jaxrl.deploy.stored import open_policy
+from jaxrl.errors import ContractError
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.events import Obs
 from jaxrl.slots.single import check_parts, mask_in, read_parts
-from jaxrl.storage.policies import read_policies, rebuild, weights_from
 
 
 class Policy:
@@ -104,26 +103,13 @@ def load_policy(
     seed: int = 0,
     trust_code: bool = False,
 ) -> Policy:
-    """Open a run's policy. The environment need not be installed.
+    """Open a trained policy. The environment need not be installed.
 
     Args:
-        path: The run folder.
+        path: A run folder, one of its checkpoints, or an exported safetensors file.
         group: Whose policy, if the run has several groups.
         best: Take the best policy by `checkpoint.best_by`, instead of the latest.
         seed: Seeds the draws of actions.
-        trust_code: Allow importing the encoder modules that the run names in `network.encoders`.
+        trust_code: Allow importing the encoder modules that it names in `network.encoders`.
     """
-    checkpoint, arrays = read_policies(path, best)
-    groups = checkpoint.meta["groups"]
-    if group is None and len(groups) > 1:
-        raise ConfigError(f"The run has several groups ({', '.join(groups)}). Choose one with group=.")
-    name = next(iter(groups)) if group is None else group
-    if name not in groups:
-        raise ConfigError(f"The run has no group '{name}'. {suggest(name, groups)}")
-    own_code = [encoder for encoder in groups[name]["network"].get("encoders", {}).values() if ":" in encoder]
-    if own_code and not trust_code:
-        raise ConfigError(
-            f"This policy runs the code in {', '.join(own_code)}. If you trust that, pass trust_code=True."
-        )
-    model = rebuild(name, groups[name], [checkpoint.run_dir, Path.cwd()])
-    return Policy(model, weights_from(arrays, {name: model})[name], seed)
+    return Policy(*open_policy(path, group, best, trust_code), seed)

@@ -39,9 +39,8 @@ class Scorer:
         return bool((progress >= self._quota).all()) and not any(own.any() for own in self._enrolled.values())
 
     def add(self, trajectory: Trajectory, sums: Tally) -> None:
-        born = {name: group.presence.born for name, group in trajectory.groups.items()}
-        outcomes = {name: group.outcome for name, group in trajectory.groups.items()}
-        born, outcomes, world, sums = jax.device_get((born, outcomes, trajectory.world, sums))
+        ours = jax.jit(_events)(trajectory)
+        (born, outcomes), world, sums = jax.device_get((ours, trajectory.world, sums))
         ordinal = self._episodes_ended + np.cumsum(world.done, axis=0) - world.done  # of each tick's episode
         self._episodes_ended += world.done.sum(0)
         counted = self._count_lives(born, {name: outcomes[name].ended for name in born}, ordinal)
@@ -51,6 +50,9 @@ class Scorer:
             self._lives.setdefault(name, []).append({key: values[where] for key, values in lives.items()})
         episodes: Columns = {"ordinal": ordinal, "in_quota": ordinal < self._quota, "capped": world.timed_out}
         episodes |= {("return", name): sums.episode_return(name) for name in [None, *born]}
+        episodes |= {
+            ("absent", name): ~own.teams.any(-1) & bool(trajectory.matchups) for name, own in sums.groups.items()
+        }
         episodes |= {("stat", name): values for name, values in world.stats.items()}
         self._episodes.append({key: values[world.done] for key, values in episodes.items()})
         if trajectory.matchups:
@@ -69,7 +71,7 @@ class Scorer:
             episodes["return", None], everyone
         )
         for name in named_groups(self._lives):
-            own = _figures(episodes["return", name], _joined(self._lives[name]))
+            own = _figures(episodes["return", name][episodes["absent", name] == 0], _joined(self._lives[name]))
             result |= {f"{name}/{key}": value for key, value in own.items()}
         result |= _match_figures(self._matches) if self._matches else {}
         for key in [key for key in episodes if key[0] == "stat"]:
@@ -96,6 +98,13 @@ class Scorer:
         admitted = born & (places < (self._quota - self._lives_begun)[:, None])
         self._lives_begun += admitted.sum(axis=1)
         return admitted
+
+
+def _events(trajectory: Trajectory) -> tuple[Columns, Columns]:
+    groups = trajectory.own_side().groups
+    return {name: own.presence.born for name, own in groups.items()}, {
+        name: own.outcome for name, own in groups.items()
+    }
 
 
 def _joined(parts: list[Columns]) -> Columns:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.envs.pictures import draw_arena
 from jaxrl.slots.contract import SlotEnv, TimeStep
 
 MOVES = np.array([[0, 0], [0, 1], [1, 0], [0, -1], [-1, 0]], np.int32)
@@ -30,6 +31,8 @@ class ArenaState(NamedTuple):
     position: jax.Array  # [fighter, 2]
     health: jax.Array  # [fighter] 0 while dead
     clock: jax.Array  # [fighter] ticks since it was born, or since it died
+    weapon: jax.Array  # [fighter] that it fired on this tick, from 1, or 0; only for the picture
+    target: jax.Array  # [fighter, 2] of that shot
     enemy_position: jax.Array  # [enemy, 2]
     enemy_health: jax.Array  # [enemy]
     weakness: jax.Array
@@ -59,6 +62,8 @@ class Arena(SlotEnv):
             position=self._base(),
             health=jnp.full(self.fighters, HEALTH),
             clock=jnp.zeros(self.fighters, int),
+            weapon=jnp.zeros(self.fighters, int),
+            target=self._base(),
             enemy_position=self._on_edge(luck[1:]),
             enemy_health=jnp.full(self.enemies, HEALTH),
             weakness=(luck[0] * WEAPONS).astype(int),
@@ -73,7 +78,7 @@ class Arena(SlotEnv):
         spawn_luck, move_luck, aim_luck = jax.random.uniform(key, (3, self.enemies))
         was_alive, kills_before = state.health > 0, state.kills
         state, reward = self._shoot(state, action[:, 1], spawn_luck)
-        position = jnp.clip(state.position + jnp.asarray(MOVES)[action[:, 0]], 0, self.size - 1)
+        position = jnp.clip(state.position + was_alive[:, None] * jnp.asarray(MOVES)[action[:, 0]], 0, self.size - 1)
         state = self._enemies_act(state._replace(position=position), move_luck, aim_luck)
         died = was_alive & (state.health == 0)
         clock = jnp.where(died, 0, state.clock + 1)
@@ -85,6 +90,9 @@ class Arena(SlotEnv):
             tick=state.tick + 1,
         )
         return state, self._timestep(state, reward, state.kills - kills_before)
+
+    def render(self, state: ArenaState) -> np.ndarray:
+        return draw_arena(self, state, HEALTH)
 
     def _shoot(self, state: ArenaState, weapon: jax.Array, luck: jax.Array) -> tuple[ArenaState, jax.Array]:
         """The right weapon wounds the nearest enemy, and a wrong one mends it."""
@@ -99,6 +107,8 @@ class Arena(SlotEnv):
             enemy_position=jnp.where(killed[:, None], self._on_edge(luck), state.enemy_position),
             enemy_health=jnp.where(killed, HEALTH, health),
             kills=state.kills + killed.sum(),
+            weapon=fired * weapon,
+            target=state.enemy_position[distance.argmin(1)],
         )
         return state, fired * jnp.where(pierced, HIT, MISS)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.envs.pictures import draw_ecosystem
 from jaxrl.slots.contract import SlotEnv, TimeStep
 
 MOVES = np.array([[0, 0], [0, 1], [1, 0], [0, -1], [-1, 0]], np.int32)
@@ -27,12 +28,13 @@ class Species(NamedTuple):
     fewest: int  # below this many, others wander in
 
 
-SPECIES = {"fox": Species(meal=0.25, hunger=0.025, fewest=2), "hare": Species(meal=0.15, hunger=0.04, fewest=6)}
+SPECIES = {"fox": Species(meal=0.35, hunger=0.025, fewest=2), "hare": Species(meal=0.25, hunger=0.04, fewest=6)}
 
 
 class Herd(NamedTuple):
     position: jax.Array  # [slot, 2]
     energy: jax.Array  # [slot] 0 in an empty slot
+    clock: jax.Array  # [slot] ticks since its birth or its death; only for the picture
 
 
 class EcosystemState(NamedTuple):
@@ -56,7 +58,11 @@ class Ecosystem(SlotEnv):
     def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[EcosystemState, TimeStep]:
         grass_key, day_key, *keys = jax.random.split(key, 4)
         herds = {
-            name: Herd(self._anywhere(own, slots), NEWBORN * (jnp.arange(slots) < 2 * SPECIES[name].fewest))
+            name: Herd(
+                self._anywhere(own, slots),
+                NEWBORN * (jnp.arange(slots) < 2 * SPECIES[name].fewest),
+                jnp.full(slots, self.year),
+            )
             for (name, slots), own in zip(self._slots.items(), keys, strict=True)
         }
         grass = jax.random.bernoulli(grass_key, 0.2, (self.size, self.size))
@@ -68,7 +74,9 @@ class Ecosystem(SlotEnv):
     ) -> tuple[EcosystemState, TimeStep]:
         grass_key, *keys = jax.random.split(key, 3)
         moved = {
-            name: herd._replace(position=(herd.position + jnp.asarray(MOVES)[action[name]]) % self.size)
+            name: herd._replace(
+                position=(herd.position + jnp.asarray(MOVES)[action[name] * (herd.energy > 0)]) % self.size
+            )
             for name, herd in state.herds.items()
         }
         foxes, hares = self._census(moved["fox"]), self._census(moved["hare"])
@@ -83,6 +91,9 @@ class Ecosystem(SlotEnv):
         grass = jnp.where(is_summer, state.grass | (luck < GROWTH), state.grass & (luck > WITHERING)) & (hares == 0)
         state = EcosystemState(herds, grass, state.day, state.tick + 1)
         return state, self._timestep(state, rewards)
+
+    def render(self, state: EcosystemState) -> np.ndarray:
+        return draw_ecosystem(self.size, state, bool(self._season(state) < SUMMER))
 
     def _live(
         self, key: jax.Array, species: Species, herd: Herd, meals: jax.Array, is_caught: jax.Array
@@ -101,7 +112,8 @@ class Ecosystem(SlotEnv):
         home = jnp.where(is_young[:, None], nests[vacancy - 1], self._anywhere(key, len(energy)))
         reward = was_alive * jnp.where(energy > 0, MEAL_REWARD * meals + BIRTH_REWARD * breeds, DEATH_REWARD)
         energy = jnp.where(is_young | arrives, NEWBORN, energy - NEWBORN * breeds)
-        return Herd(jnp.where(was_alive[:, None], herd.position, home), energy), reward
+        clock = jnp.where(was_alive == (energy > 0), herd.clock + 1, 0)
+        return Herd(jnp.where((is_young | arrives)[:, None], home, herd.position), energy, clock), reward
 
     def _timestep(self, state: EcosystemState, rewards: dict[str, jax.Array]) -> TimeStep:
         layers = [state.grass, *(jnp.minimum(self._census(herd), 2) for herd in state.herds.values())]
@@ -114,7 +126,7 @@ class Ecosystem(SlotEnv):
 
         out_of_time = state.tick >= self.time_limit
         return TimeStep(
-            obs={name: jax.vmap(observe)(*herd) for name, herd in state.herds.items()},
+            obs={name: jax.vmap(observe)(herd.position, herd.energy) for name, herd in state.herds.items()},
             reward=rewards,
             alive={name: herd.energy > 0 for name, herd in state.herds.items()},
             done=out_of_time,

@@ -38,6 +38,8 @@ class WorldsState(struct.PyTreeNode):
 class JaxWorlds:
     """Building one traces the environment once, so every mistake of shape is reported before compiling."""
 
+    resets_when_done = True
+
     def __init__(self, env: SlotEnv, config: Config) -> None:
         self.env = env
         self.settings, self.count = config.env, config.env.num_envs
@@ -68,6 +70,8 @@ class JaxWorlds:
         count = len(state.ticks)
         step_keys, reset_keys = jax.random.split(key, (count, 2)).T
         state, tick, of_outcome, of_views = jax.vmap(self._step_one)(step_keys, state, actions)
+        if not self.resets_when_done:
+            return state, tick, of_outcome, of_views
         # Few worlds end on any one tick, and a reset can cost as much as a step: reset only those.
         size = chunk_size(count, smallest_on_cpu=8)
         reset = jax.vmap(lambda inputs: self._reset_one(*inputs))

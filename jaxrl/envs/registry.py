@@ -48,10 +48,13 @@ def config_and_env(source: Source, env: Any, overrides: Mapping[str, Any]) -> tu
 
 
 @contextmanager
-def open_worlds(config: Config, env: Any = None, known: Mapping[str, Spaces] | None = None) -> Iterator[Worlds]:
+def open_worlds(
+    config: Config, env: Any = None, known: Mapping[str, Spaces] | None = None, rendered: bool = False
+) -> Iterator[Worlds]:
     """The worlds that `config` names, or else those of `env`: an environment, or a factory of one.
 
     `known` holds the groups of a stored run. A host world keeps their names, even for those that appear late.
+    `rendered` asks a Python environment for pictures, if its factory takes a `render_mode`.
     """
     try:
         given = _find(config.env.id) if env is None else env
@@ -61,6 +64,8 @@ def open_worlds(config: Config, env: Any = None, known: Mapping[str, Spaces] | N
     if callable(given):
         from_file = env is None and ".py:" in config.env.id
         made, factory = _call(given, config), _InFile(config.env.id, given) if from_file else given
+        if rendered and adapter_for(made) and not _is_jax(made):
+            made, config = _rendering(made, given, config)
     if isinstance(made, VectorEnv) or (adapter_for(made) and not _is_jax(made)):
         with closing(open_host_worlds(made, factory, config, known or {})) as worlds:
             yield worlds
@@ -82,6 +87,17 @@ class _InFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve, (self.reference,)
+
+
+def _rendering(made: Any, factory: Callable[..., Any], config: Config) -> tuple[Any, Config]:
+    drawing = config.with_env(kwargs=config.env.kwargs | {"render_mode": "rgb_array"})
+    try:
+        remade = _call(factory, drawing)
+    except ConfigError:  # it takes no such argument, and may draw all the same
+        return made, config
+    with users_code():
+        getattr(made, "close", lambda: None)()
+    return remade, drawing
 
 
 def _is_jaxmarl(env: Any) -> bool:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.envs.arena import BRIEFING_TICKS, HEALTH, MOVES, RANGE, WEAPONS, Arena, allowed, distances, nearest
+from jaxrl.envs.pictures import draw_team_arena
 from jaxrl.errors import ConfigError
 from jaxrl.slots.contract import SlotEnv, TimeStep
 
@@ -37,6 +38,8 @@ class TeamArenaState(NamedTuple):
     position: jax.Array  # [fighter, 2]
     health: jax.Array  # [fighter] 0 while dead
     clock: jax.Array  # [fighter] ticks since it was born, or since it died
+    weapon: jax.Array  # [fighter] that it fired on this tick, from 1, or 0; only for the picture
+    target: jax.Array  # [fighter, 2] of that shot
     weakness: jax.Array  # [team] the weapon with which it wounds the other
     points: jax.Array  # [team]
     kills: jax.Array
@@ -63,6 +66,8 @@ class TeamArena(SlotEnv):
             position=jnp.asarray(self._base),
             health=jnp.full(self.capacity, HEALTH),
             clock=jnp.zeros(self.capacity, int),
+            weapon=jnp.zeros(self.capacity, int),
+            target=jnp.asarray(self._base),
             weakness=jax.random.randint(key, (2,), 0, WEAPONS),
             points=jnp.zeros(2),
             kills=jnp.array(0),
@@ -74,7 +79,8 @@ class TeamArena(SlotEnv):
         self, key: jax.Array, state: TeamArenaState, action: jax.Array, params: Mapping[str, jax.Array]
     ) -> tuple[TeamArenaState, TimeStep]:
         was_alive = state.health > 0
-        health, reward = self._shoot(key, state, action)
+        state, reward = self._shoot(key, state, action)
+        health = state.health
         position = jnp.clip(state.position + self._facing * jnp.asarray(MOVES)[action[:, 0]], 0, self.size - 1)
         died = was_alive & (health == 0)
         clock = jnp.where(died, 0, state.clock + 1)
@@ -92,15 +98,23 @@ class TeamArena(SlotEnv):
         )
         return state, self._timestep(state, reward, points - points[::-1])
 
-    def _shoot(self, key: jax.Array, state: TeamArenaState, action: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """All fire at once, each at its nearest foe. Returns everyone's health and reward."""
+    def render(self, state: TeamArenaState) -> np.ndarray:
+        return draw_team_arena(self, state, HEALTH, HILL)
+
+    def _shoot(self, key: jax.Array, state: TeamArenaState, action: jax.Array) -> tuple[TeamArenaState, jax.Array]:
+        """All fire at once, each at its nearest foe."""
         distance = self._to_foes(state)
         fired = (state.health > 0) & (action[:, 1] > 0) & (distance.min(1) <= RANGE)
         right = action[:, 1] - 1 == state.weakness[self.team]
         aim = jnp.asarray(AIM)[jnp.minimum(distance.min(1), RANGE)] * jnp.where(action[:, 0] > 0, MOVING_AIM, 1)
         hit = fired & right & (jax.random.uniform(key, aim.shape) < aim)
         wounds = ((distance.argmin(1)[:, None] == jnp.arange(self.capacity)) & hit[:, None]).sum(0)
-        return jnp.maximum(state.health - wounds, 0), HIT * hit + MISS * (fired & ~right)
+        state = state._replace(
+            health=jnp.maximum(state.health - wounds, 0),
+            weapon=fired * action[:, 1],
+            target=state.position[distance.argmin(1)],
+        )
+        return state, HIT * hit + MISS * (fired & ~right)
 
     def _to_foes(self, state: TeamArenaState) -> jax.Array:
         return jnp.where(self._is_foe & (state.health > 0), distances(state.position, state.position), self.size)

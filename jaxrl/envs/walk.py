@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.envs.pictures import draw_walk
 from jaxrl.slots.contract import SlotEnv, TimeStep
 
 MOVES = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]], np.int32)
@@ -47,6 +48,9 @@ class Walk(SlotEnv):
     ) -> tuple[WalkState, TimeStep]:
         state = WalkState(state.position + jnp.asarray(MOVES)[action[0]], state.goal, state.tick + 1)
         return state, self._timestep(state)
+
+    def render(self, state: WalkState) -> np.ndarray:
+        return draw_walk(self.size, state)
 
     def _timestep(self, state: WalkState) -> TimeStep:
         arrived = (state.position == state.goal).all()

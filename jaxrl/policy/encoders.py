@@ -4,7 +4,7 @@ Each part's encoder takes `[batch, ...]`, as `Input.prepare` gives it, and retur
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -76,14 +76,20 @@ class Convolution(nnx.Module):
     def __call__(self, image: jax.Array) -> jax.Array:
         return jax.nn.relu(self.mix(self._patches(image)))
 
+    def geometry(self, sides: Sequence[int]) -> tuple[list[tuple[int, int]], list[int]]:
+        """For each of an image's two sides: the padding before and after it, and the window's size in blocks."""
+        if self.stride == 1:
+            return [(0, 0), (0, 0)], [min(side, 3) for side in sides]
+        extras = [self.stride + -side % self.stride for side in sides]
+        return [(extra // 2, extra - extra // 2) for extra in extras], [2, 2]
+
     def _patches(self, image: jax.Array) -> jax.Array:
-        stride, window = self.stride, [min(side, 3) for side in image.shape[1:3]]
+        stride, (padding, window) = self.stride, self.geometry(image.shape[1:3])
         if stride > 1:  # fold each stride x stride block into channels; a patch is then 2 x 2 blocks
-            padding = [stride + -side % stride for side in image.shape[1:3]]
-            image = jnp.pad(image, [(0, 0), *((extra // 2, extra - extra // 2) for extra in padding), (0, 0)])
+            image = jnp.pad(image, [(0, 0), *padding, (0, 0)])
             count, height, width, _ = image.shape
             blocks = image.reshape(count, height // stride, stride, width // stride, -1).swapaxes(2, 3)
-            image, window = jax.lax.collapse(blocks, 3), [2, 2]
+            image = jax.lax.collapse(blocks, 3)
         height, width = (side - size + 1 for side, size in zip(image.shape[1:3], window, strict=True))
         return jnp.concatenate([image[:, y : y + height, x : x + width] for y, x in np.ndindex(*window)], axis=-1)
 

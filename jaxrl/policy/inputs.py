@@ -35,6 +35,12 @@ class Input:
         shape = jax.eval_shape(self._arrange, jax.ShapeDtypeStruct(shape_of(self.space), jnp.float32)).shape
         return shape[-1:] if self.form in (CNN, ATTENTION) else shape
 
+    @property
+    def prepared_shape(self) -> tuple[int, ...]:
+        """Of one agent's part, as `prepare` gives it."""
+        shape = jax.eval_shape(self._arrange, jax.ShapeDtypeStruct(shape_of(self.space), jnp.float32)).shape
+        return (shape[0], shape[1] + 1) if self.form == ATTENTION else shape
+
     def observe(self, part: jax.Array, counts: jax.Array) -> Moments:
         """The moments of a batch of a Box part, where `counts` is true."""
         values = self._arrange(part)
@@ -63,7 +69,7 @@ class Input:
         shape = shape_of(self.space)
         if self.form == CNN and len(shape) == 2:
             return part[..., None]
-        if self.form == CNN and _is_channels_first(shape):
+        if self.form == CNN and is_channels_first(shape):
             return jnp.moveaxis(part, -3, -1)
         return part[..., :-1] if self.is_sequence else part
 
@@ -87,12 +93,12 @@ def _natural_encoder(space: spaces.Space) -> str:
     if not isinstance(space, spaces.Box):
         return EMBEDDING if choices_of(space)[0].max(initial=0) > LARGEST_ONE_HOT else MLP
     shape = shape_of(space)
-    if len(shape) == 3 and min(shape[1:] if _is_channels_first(shape) else shape[:2]) >= 5:
+    if len(shape) == 3 and min(shape[1:] if is_channels_first(shape) else shape[:2]) >= 5:
         return CNN
     return CNN if len(shape) == 2 and space.dtype == np.uint8 and min(shape) >= 16 else MLP
 
 
-def _is_channels_first(shape: tuple[int, ...]) -> bool:
+def is_channels_first(shape: tuple[int, ...]) -> bool:
     """Channels come last, unless the last two axes make a square or only the first is small enough."""
     first, middle, last = shape
     return first != middle == last or (first <= 4 and first < min(middle, last))

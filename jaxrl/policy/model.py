@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 
 from jaxrl.config.schema import Config, NetworkConfig
+from jaxrl.errors import ConfigError
 from jaxrl.policy import teammates
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.inputs import ATTENTION, Input, plan_inputs
@@ -56,6 +57,9 @@ class Model:
         """The shapes and types that `init` gives, without computing anything."""
         return Weights(self._param_types, *jax.eval_shape(self._empty_moments))
 
+    def network(self, weights: Weights) -> Network:
+        return nnx.merge(self._graph, weights.params)
+
     def blank_memory(self, batch: tuple[int, ...]) -> Memory:
         return Memory(*(jnp.zeros((*batch, size), jnp.float32) for size in self._memory_sizes))
 
@@ -67,7 +71,7 @@ class Model:
         Arrays lead with `[agent]`; or, to replay packed rows, with `[step, row]`, where `reload` marks the
         steps that start from their own stored `memory`.
         """
-        network = nnx.merge(self._graph, weights.params)
+        network = self.network(weights)
         distribution, values, memory = network(self._prepare(weights, obs), mask, memory, reload)
         return distribution, to_reward_units(values, weights.value_moments), memory
 
@@ -75,7 +79,7 @@ class Model:
         self, weights: Weights, obs: Obs, mask: jax.Array, memory: jax.Array
     ) -> tuple[Distribution, jax.Array]:
         """The step without the critic, and so without its inputs or its memory."""
-        network = nnx.merge(self._graph, weights.params)
+        network = self.network(weights)
         memory, features = network.tower(self._prepare(weights, obs), memory, None)
         return network.decide(features, mask), memory
 
@@ -119,6 +123,11 @@ def _build(spec: WorldSpec, name: str, config: NetworkConfig) -> Model:
         for other, group in spec.groups.items()
         if config.critic == "team"
     }
+    if mates and all(width == 1 for _, width in mates.values()):
+        raise ConfigError(
+            "network.critic=team shows the critic no large image or Sequence of a team-mate, and these observations "
+            "have nothing else. Use world_state or separate."
+        )
     return Model(spec.groups[name], config, mates)
 
 

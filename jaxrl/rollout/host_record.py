@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl.envs.host.exchange import Exchange
-from jaxrl.slots.events import Presence, WorldOutcome
+from jaxrl.slots.events import VOID, Presence, WorldOutcome
 from jaxrl.slots.growth import grown
 
 
@@ -59,7 +59,7 @@ class Record:
             self._rows["final"][name][time, worlds] = latest_values[name][worlds] * alive[..., None]
         for flags in (world.done, world.timed_out, world.team_done, world.team_cut):
             flags[time, worlds] = True
-        world.team_result[time, worlds] = np.nan
+        world.team_result[time, worlds] = VOID
 
     def take(self) -> tuple[dict[str, dict[str, Any]], WorldOutcome]:
         """Copies of each group's fields of a `GroupTrajectory`, and of the world's outcomes."""

@@ -1,10 +1,11 @@
-"""The results of matches. A match ends for a team wherever its `team_done` is set."""
+"""The results of matches. A match ends for a team at its `team_done`, if it has had a member since the last."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.rollout.tally import Tally
 from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.slots.events import VOID
 from jaxrl.slots.lifecycle import of_own_team
 
 
@@ -24,7 +25,10 @@ def results(trajectory: Trajectory, sums: Tally) -> tuple[jax.Array, jax.Array]:
     by_others = 1 - jnp.nanmax(jnp.where(is_other & world.team_done, world.team_result, jnp.nan), axis=-1)
     lead = own(sums.match_return) - jnp.where(is_other, sums.match_return, -jnp.inf).max(-1)
     undeclared = jnp.where(jnp.isnan(by_others), (1 + jnp.sign(jnp.nan_to_num(lead))) / 2, by_others)
-    return own(world.team_done), jnp.where(jnp.isnan(own(world.team_result)), undeclared, own(world.team_result))
+    declared = own(world.team_result)
+    return own(world.team_done & sums.in_match) & (declared != VOID), jnp.where(
+        jnp.isnan(declared), undeclared, declared
+    )
 
 
 def score_table(trajectory: Trajectory, sums: Tally, opponents: int) -> jax.Array:

@@ -23,9 +23,9 @@ class Summary(struct.PyTreeNode):
 
 def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
     """`sums` is the tick-by-tick output of `tally.count`."""
-    world = trajectory.world
-    groups = {}
-    for name, group in trajectory.groups.items():
+    ours, groups = trajectory.own_side(), {}
+    world = ours.world
+    for name, group in ours.groups.items():
         presence, outcome, tally = group.presence, group.outcome, sums.groups[name]
         groups[name] = {
             "decisions": group.trained.sum(),
@@ -35,7 +35,8 @@ def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
             "empty_masks": group.unblocked.sum(),
             "own_reward": (presence.birth_reward + outcome.reward).sum(),
             "other_reward": (world.team_reward * tally.teams).sum(),
-            "alive": presence.alive.sum(),
+            "alive": trajectory.groups[name].presence.alive.sum(),
+            "episodes": (world.done & (trajectory.matchups is None or tally.teams.any(-1))).sum(),
             "slots": jnp.float32(presence.alive.size),
             "life_return": jnp.where(outcome.ended, tally.life_return, 0).sum(),
             "life_length": jnp.where(outcome.ended, tally.life_length, 0).sum(),
@@ -65,7 +66,7 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
         lives = sums["deaths"] + sums["truncations"]
         counts |= {prefix + key: sums[key] for key in COUNTERS}
         means |= {
-            f"{prefix}episode_return": ratio(sums["episode_return"], episodes),
+            f"{prefix}episode_return": ratio(sums["episode_return"], sums["episodes"]),
             f"{prefix}life_return": ratio(sums["life_return"], lives),
             f"{prefix}life_length": ratio(sums["life_length"], lives),
             f"{prefix}occupancy": ratio(sums["alive"], sums["slots"]),
@@ -76,6 +77,11 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
 def with_stats(metrics: Metrics, stats: Metrics) -> Metrics:
     """A stat keeps its own name, unless that is taken."""
     return metrics | {f"stats/{name}" if name in metrics else name: value for name, value in stats.items()}
+
+
+def look_up(metrics: Metrics, key: str) -> Any:
+    """`stats/NAME` always names the stat."""
+    return metrics.get(key, metrics.get(key.removeprefix("stats/")))
 
 
 def named_groups(groups: Iterable[str]) -> list[str]:

@@ -26,6 +26,7 @@ class Tally(struct.PyTreeNode):
     team_return: jax.Array  # [world, team]
     stray_return: jax.Array  # [world]
     match_return: jax.Array  # [world, team] the team's reward and its members' own, since its last end
+    in_match: jax.Array  # [world, team] it has had a member since then
 
     @classmethod
     def zeros(cls, spec: WorldSpec, worlds: int) -> Self:
@@ -39,7 +40,7 @@ class Tally(struct.PyTreeNode):
             for name, group in spec.groups.items()
         }
         teams = (worlds, spec.num_teams)
-        return cls(groups, *(jnp.zeros(shape, jnp.float32) for shape in (teams, worlds, teams)))
+        return cls(groups, *(jnp.zeros(shape, jnp.float32) for shape in (teams, worlds, teams)), jnp.zeros(teams, bool))
 
     def episode_return(self, group: str | None = None) -> jax.Array:
         """Summed over the episode's lives, or one group's, with each team's reward counted once."""
@@ -52,21 +53,31 @@ def count(tally: Tally, trajectory: Trajectory) -> tuple[Tally, Tally]:
     """The tally to carry on with, and the sums after each tick, to be read where a life or an episode ends."""
 
     def tick(tally: Tally, now: Any) -> tuple[Tally, Tally]:
-        events, world = now
-        teams = world.team_done.shape[-1]
-        own = sum(team_sum(outcome.reward, presence.team, teams) for presence, outcome in events.values())
+        events, world, (earned, has_member) = now
         sums = Tally(
             {name: _add(tally.groups[name], presence, outcome, world) for name, (presence, outcome) in events.items()},
             tally.team_return + world.team_reward,
             tally.stray_return + world.stray_reward,
-            tally.match_return + world.team_reward + own,
+            tally.match_return + earned,
+            tally.in_match | has_member,
         )
         living = {name: _drop_ended(group, events[name][1].ended) for name, group in sums.groups.items()}
-        going_on = sums.replace(groups=living, match_return=jnp.where(world.team_done, 0, sums.match_return))
+        match_return, in_match = where_slots(~world.team_done, (sums.match_return, sums.in_match), 0)
+        going_on = sums.replace(groups=living, match_return=match_return, in_match=in_match)
         return where_slots(~world.done, going_on, 0), sums
 
-    events = {name: (group.presence, group.outcome) for name, group in trajectory.groups.items()}
-    return jax.lax.scan(tick, tally, (events, trajectory.world))
+    ours = trajectory.own_side()
+    events = {name: (group.presence, group.outcome) for name, group in ours.groups.items()}
+    return jax.lax.scan(tick, tally, (events, ours.world, _by_team(trajectory)))
+
+
+def _by_team(trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
+    """`[time, world, team]`: all that each team earned, and whether it had a member."""
+    earned, members = trajectory.world.team_reward, jnp.zeros((), jnp.int32)
+    for group in trajectory.groups.values():
+        earned = earned + team_sum(group.outcome.reward, group.presence.team, earned.shape[-1])
+        members = members + team_sum(group.presence.alive, group.presence.team, earned.shape[-1])
+    return earned, members > 0
 
 
 def _add(tally: GroupTally, presence: Presence, outcome: Outcome, world: WorldOutcome) -> GroupTally:

@@ -10,7 +10,7 @@ from jaxrl.policy.model import Model
 from jaxrl.policy.network import Memory
 from jaxrl.rollout.rivals import Matchup
 from jaxrl.slots.actions import Action
-from jaxrl.slots.events import Obs, Outcome, Presence, WorldOutcome
+from jaxrl.slots.events import Obs, Outcome, Presence, WorldOutcome, where_slots
 from jaxrl.slots.spaces import shape_of, stored_dtype
 
 
@@ -58,3 +58,14 @@ class Trajectory(struct.PyTreeNode):
     groups: dict[str, GroupTrajectory]
     world: WorldOutcome  # [time, world]
     matchups: Matchup | None = None  # [time, world]
+
+    def own_side(self) -> "Trajectory":
+        """For the metrics: to the latest policy, its opponents are part of the world and not among its lives."""
+        if self.matchups is None:
+            return self
+        side, groups = self.matchups.side[..., None], {}
+        for name, group in self.groups.items():
+            presence, outcome = where_slots(group.presence.team == side, (group.presence, group.outcome), 0)
+            groups[name] = group.replace(presence=presence, outcome=outcome)
+        team_reward = jnp.where(jnp.arange(self.world.team_done.shape[-1]) == side, self.world.team_reward, 0)
+        return self.replace(groups=groups, world=self.world.replace(team_reward=team_reward))

@@ -26,7 +26,7 @@ class ActionLayout:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self._parts = parts = parts_of(space, "action")
+        self.parts = parts = parts_of(space, "action")
         self._boxes = {name: part for name, part in parts.items() if isinstance(part, spaces.Box)}
         self._discrete = {name: part for name, part in parts.items() if name not in self._boxes}
         self.branches = tuple(int(n) for part in self._discrete.values() for n in choices_of(part)[0])
@@ -53,16 +53,16 @@ class ActionLayout:
         """`make(shape, dtype)` for each part of what `for_env` gives one agent, nested like it."""
         floats = {name for name, box in self._boxes.items() if np.issubdtype(box.low.dtype, np.floating)}
         parts = {
-            name: make(shape_of(own), np.float32 if name in floats else np.int32) for name, own in self._parts.items()
+            name: make(shape_of(own), np.float32 if name in floats else np.int32) for name, own in self.parts.items()
         }
         return join(self.space, parts, "action")
 
     def pick(self, actions: Any, index: int) -> Any:
         """One agent's share of what `for_env` gave, now in NumPy, in the types that its space declares."""
-        if "action" in self._parts:  # not nested
+        if "action" in self.parts:  # not nested
             return _native(self.space, actions[index])
         parts = split(self.space, actions, "action")
-        return join(self.space, {name: _native(own, parts[name][index]) for name, own in self._parts.items()}, "action")
+        return join(self.space, {name: _native(own, parts[name][index]) for name, own in self.parts.items()}, "action")
 
     def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
         """`[..., mask_width]` as `[..., branch, widest branch]`, with narrower branches padded by `fill`."""

@@ -62,6 +62,9 @@ class SlotEnv(ABC):
         observation_space: What one agent sees, or a dict of that by group name.
         action_space: What one agent does, or a dict of that by group name.
         num_teams: How many teams there are.
+
+    For `jaxrl play`, add a method `render(state)` that returns an RGB array. It gets NumPy arrays and is not
+    compiled. `params` holds the numbers in `env.params`, by name.
     """
 
     capacity: int | Mapping[str, int]

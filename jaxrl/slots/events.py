@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 Obs = dict[str, jax.Array]  # by part name; see `GroupSpec.inputs`
+VOID = -1.0  # as a team's result: the match was broken off, and is not rated
 
 
 class Presence(struct.PyTreeNode):

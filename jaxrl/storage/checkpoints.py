@@ -74,7 +74,7 @@ def open_latest(run_dir: Path) -> Checkpoint:
 
 def open_given(path: Path) -> Checkpoint:
     """`path` is one checkpoint's folder, or a run's."""
-    if not (path.name.isdecimal() and path.resolve().parent.name == "checkpoints"):
+    if not (path.name.isdecimal() and path.resolve().parent.name == "checkpoints") or (path / "checkpoints").is_dir():
         return open_latest(path)
     if not path.is_dir():
         kept = ", ".join(own.name for own in saved_in(path.resolve().parents[1])) or "none"

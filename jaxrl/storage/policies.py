@@ -74,10 +74,10 @@ def check_group_fits(checkpoint: Checkpoint, stored: str, model: Model) -> None:
 
 
 def counterparts(checkpoint: Checkpoint, groups: Mapping[str, GroupSpec]) -> dict[str, str]:
-    """For each of `groups` that has one, the stored group that can play it: its namesake, or else the only one."""
+    """For each of `groups` that has one, the stored group that can play it: its namesake, or a lone one with none."""
     stored, found = stored_spaces(checkpoint), {}
     for name, group in groups.items():
-        source = name if name in stored or len(stored) > 1 else next(iter(stored))
+        source = name if stored.keys() & groups.keys() or len(stored) > 1 else next(iter(stored))
         if stored.get(source) == (group.observation_space, group.action_space):
             found[name] = source
         elif name in stored:

@@ -9,7 +9,7 @@ from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import suggest
 from jaxrl.policy.model import Weights
-from jaxrl.rollout.summary import Metrics
+from jaxrl.rollout.summary import Metrics, look_up
 
 _MEMORY = 0.9  # of the moving average, which so spans about ten updates
 _WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
@@ -43,7 +43,7 @@ class Best:
 
     def consider(self, metrics: Metrics, weights: dict[str, Weights]) -> None:
         """`weights` are those that played the rollout behind `metrics`, not those learnt from it."""
-        value = metrics.get(self.metric)
+        value = look_up(metrics, self.metric)
         if value is None or not math.isfinite(value):
             return
         self.scores_seen += 1

@@ -8,7 +8,7 @@ from jaxrl.config.lessons import PROGRESS
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import suggest
-from jaxrl.rollout.summary import Metrics
+from jaxrl.rollout.summary import Metrics, look_up
 
 
 @dataclass
@@ -73,7 +73,8 @@ class Curriculum:
         values: Metrics = {PROGRESS: metrics["decisions"] / self._config.total_steps, "elo": metrics.get("elo")}
         for key in lesson.until.keys() - values.keys():
             count = _finished(key, metrics) - _finished(key, before)
-            values[key] = self._windows[name].setdefault(key, Window()).add(metrics.get(key), count, lesson.window)
+            size = max(lesson.window, self._under_way(key, metrics))  # the first few to end are the short ones
+            values[key] = self._windows[name].setdefault(key, Window()).add(look_up(metrics, key), count, size)
         return all(values[key] is not None and values[key] >= goal for key, goal in lesson.until.items())
 
     def _under_way(self, key: str, totals: Metrics) -> int:

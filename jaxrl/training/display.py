@@ -28,18 +28,6 @@ def say(message: str) -> None:
     print(message, flush=True)
 
 
-def evaluation_table(result: Metrics) -> str:
-    names = [key for key in result if not (key.endswith("_stderr") and key.removesuffix("_stderr") in result)]
-    width = max(map(len, names))
-    lines = []
-    for name in names:
-        error = result.get(f"{name}_stderr")
-        lines.append(f"{name:<{width}}  {figure(result[name]):>9}" + ("" if error is None else f" ± {error:.2g}"))
-    if result["capped"]:
-        lines.append(f"{result['capped']} of them were cut short at the cap, which env.max_episode_ticks sets.")
-    return "\n".join(lines)
-
-
 class Display:
     """Shows the latest value that each of `keys` has had, since an update in which nothing ends has none."""
 

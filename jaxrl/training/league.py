@@ -1,5 +1,6 @@
 """Self-play's pool of past policies, their ratings, and whom the latest one meets."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.schema import Config
+from jaxrl.deploy.opponent import NEEDS_TEAMS
+from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Weights
 from jaxrl.rollout.rivals import ANY, Rivals
 from jaxrl.rollout.summary import Metrics, ratio
+from jaxrl.slots.spec import WorldSpec
 
 _SNAPSHOTS_A_RUN = 20
 _SCORE_MEMORY = 0.98  # a match's weight in `scores` falls by this for each later one against the same opponent
@@ -31,21 +35,24 @@ class League:
     snapshots: int = 1
     snapshot_at: int = 0  # decisions
     matches: int = 0
+    turn: int = 0  # the team that learns, if they take turns
+    turn_at: int = 0  # decisions
 
     @classmethod
     def found(cls, config: Config, weights: dict[str, Weights], num_teams: int, decisions: int = 0) -> Self:
         places = config.self_play.pool_size + 1
         ratings = np.full((1 + places, num_teams), config.self_play.initial_elo, float)
-        return cls(config, stacked(weights, places), ratings, np.full(places, 0.5), snapshot_at=decisions)
+        return cls(
+            config, stacked(weights, places), ratings, np.full(places, 0.5), snapshot_at=decisions, turn_at=decisions
+        )
 
-    def rivals(self, decisions: int) -> Rivals:
+    def rivals(self) -> Rivals:
         settings, places = self.config.self_play, np.arange(len(self.scores))
         weights = (places < self.snapshots) & (places != self.snapshots % len(places))
         if settings.sampling == "hardest":
             weights = weights * (_LEAST_HARDNESS + (1 - self.scores) ** 2)
         chances = np.append(settings.latest_share, (1 - settings.latest_share) * weights / weights.sum())
-        side = decisions // settings.turn_length % self.ratings.shape[1] if settings.turn_length else ANY
-        return Rivals(self.pool, chances.astype(np.float32), np.int32(side))
+        return Rivals(self.pool, chances.astype(np.float32), np.int32(self.turn if settings.turn_length else ANY))
 
     def record(self, table: np.ndarray) -> Metrics:
         """Rate a rollout's matches, given as `matches.score_table`."""
@@ -64,7 +71,10 @@ class League:
             "snapshots": self.snapshots,
         }
 
-    def snapshot_if_due(self, weights: dict[str, Weights], decisions: int) -> None:
+    def move_on(self, weights: dict[str, Weights], decisions: int) -> None:
+        """Pass the turn and take a snapshot, if they are due."""
+        if decisions - self.turn_at >= (self.config.self_play.turn_length or math.inf):
+            self.turn, self.turn_at = (self.turn + 1) % self.ratings.shape[1], decisions
         self.pool = with_newcomers(self.pool, weights, len(self.scores))
         every = self.config.self_play.snapshot_every or self.config.total_steps / _SNAPSHOTS_A_RUN
         if decisions - self.snapshot_at >= every:
@@ -86,6 +96,15 @@ class League:
             gain += self.config.self_play.elo_k * (result - 1 / (1 + 10 ** (-(lead + 2 * gain) / 400)))
         self.ratings[0, mine] += gain
         self.ratings[opponent, theirs] -= gain
+
+
+def check_self_play(config: Config, spec: WorldSpec) -> None:
+    if spec.num_teams < 2:
+        raise ConfigError(f"Self-play {NEEDS_TEAMS}")
+    for name in filter(config.plays_randomly, config.groups):
+        raise ConfigError(
+            f"Under self-play the policy takes every side in turn, so groups.{name}.random cannot be set."
+        )
 
 
 @partial(jax.jit, static_argnums=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxrl.envs.registry import OBJECT
-from jaxrl.errors import ContractError, Interrupted, JaxrlError
+from jaxrl.errors import ContractError, Interrupted, JaxrlError, warn
 from jaxrl.rollout.summary import Metrics, named_groups, to_python, with_stats
 from jaxrl.slots.faults import raise_first
 from jaxrl.storage.checkpoints import CheckpointWriter
@@ -21,6 +21,10 @@ from jaxrl.training.signals import stop_requests
 from jaxrl.training.trainer import Trainer
 
 IDLE_TICK_LIMIT = 100_000
+_NO_SWAPS = (
+    "No episode has ended yet, and a world gets a new opponent only when one begins. If none ever ends, set "
+    "env.max_episode_ticks."
+)
 
 
 class Loop:
@@ -29,6 +33,7 @@ class Loop:
         self._saved_update = session.progress.update
         self._saved_at = self._updated_at = time.monotonic()
         self._idle_ticks = 0
+        self._warned: set[str] = set()
 
     def run(self) -> None:
         """Train to `total_steps`. However it ends, what was learnt is saved."""
@@ -67,7 +72,7 @@ class Loop:
         own = session.curriculum.metrics()
         if session.league:
             own |= session.league.record(np.array(report.scores))
-            session.league.snapshot_if_due(session.state.weights, progress.decisions)
+            session.league.move_on(session.state.weights, progress.decisions)
         metrics = with_stats(metrics | own, stats)
         log.write(metrics)
         session.best.consider(metrics, played)
@@ -79,6 +84,9 @@ class Loop:
         return metrics
 
     def _check_health(self, idle: bool) -> None:
+        league = self._session.league
+        if league and league.snapshots > 4 and not self._session.progress.totals["episodes"]:
+            warn(_NO_SWAPS, self._warned)
         skipped = self._session.progress.skipped_in_a_row
         if skipped > max(ppo.max_skipped_steps for ppo in self._trainer.ppo.values()):
             raise JaxrlError(

@@ -37,7 +37,7 @@ class Session:
 
     @property
     def conditions(self) -> Conditions:
-        return _conditions(self.curriculum, self.league, self.progress)
+        return _conditions(self.curriculum, self.league)
 
 
 def begin(trainer: Trainer, say: Callable[[str], None] = print) -> Session:
@@ -46,11 +46,11 @@ def begin(trainer: Trainer, say: Callable[[str], None] = print) -> Session:
     key, learners_key, worlds_key = jax.random.split(jax.random.key(config.seed), 3)
     learners = trainer.init_learners(learners_key)
     learners |= {name: learners[name].replace(weights=own) for name, own in jax.device_put(earlier).items()}
-    progress, curriculum, league = Progress(), Curriculum(config), None
+    curriculum, league = Curriculum(config), None
     if config.self_play.enabled:
         league = League.found(config, {name: own.weights for name, own in learners.items()}, trainer.spec.num_teams)
-    ongoing = trainer.start(worlds_key, 0, _conditions(curriculum, league, progress))
-    return Session(RunState(key, learners, ongoing), progress, Best(config.best_by), curriculum, league)
+    ongoing = trainer.start(worlds_key, 0, _conditions(curriculum, league))
+    return Session(RunState(key, learners, ongoing), Progress(), Best(config.best_by), curriculum, league)
 
 
 def save(session: Session, trainer: Trainer, writer: CheckpointWriter) -> None:
@@ -87,7 +87,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     progress = Progress(**checkpoint.meta["progress"])
     curriculum = Curriculum(trainer.config, checkpoint.meta["curriculum"])
     league = _restore_league(trainer, checkpoint.meta["league"], read, weights, progress)
-    conditions, ongoing = _conditions(curriculum, league, progress), None
+    conditions, ongoing = _conditions(curriculum, league), None
     if checkpoint.meta["env"] == _env_text(trainer):
         with suppress(LookupError):
             ongoing = read("ongoing", trainer.saved_types(conditions))
@@ -99,8 +99,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     return Session(jax.device_put(state), progress, _restore_best(trainer, checkpoint), curriculum, league)
 
 
-def _conditions(curriculum: Curriculum, league: League | None, progress: Progress) -> Conditions:
-    return Conditions(np.array(curriculum.lessons, np.int32), league.rivals(progress.decisions) if league else None)
+def _conditions(curriculum: Curriculum, league: League | None) -> Conditions:
+    return Conditions(np.array(curriculum.lessons, np.int32), league.rivals() if league else None)
 
 
 def _restore_league(

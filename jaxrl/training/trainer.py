@@ -11,7 +11,6 @@ from flax import struct
 
 from jaxrl.config.runtime import jit_for_once
 from jaxrl.config.schema import Config
-from jaxrl.deploy.opponent import NEEDS_TEAMS
 from jaxrl.envs.registry import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Weights, build_models, learning
@@ -29,6 +28,7 @@ from jaxrl.slots.faults import Faults
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.best import check_best_by, measures
 from jaxrl.training.curriculum import check_measures
+from jaxrl.training.league import check_self_play
 
 
 class Ongoing(struct.PyTreeNode):
@@ -82,9 +82,9 @@ class Trainer(ABC):
         names = measures(config, named_groups({**config.groups, **self.models}), worlds.stat_names)
         check_best_by(config, names)
         check_measures(config, names)
+        if config.self_play.enabled:
+            check_self_play(config, worlds.spec)
         if worlds.spec.num_teams == 1:
-            if config.self_play.enabled:
-                raise ConfigError(f"Self-play {NEEDS_TEAMS}")
             self.check_teams({name: [True] for name in self.learning})
 
     @abstractmethod

@@ -32,3 +32,9 @@ def test_extending_a_run_takes_no_lesson_back():
     own = curriculum({"progress": 0.5}, total_steps=200)
     assert follow(own, [0]) == [1]
     assert follow(curriculum({"progress": 0.5}, json.loads(json.dumps(own.meta())), total_steps=10**6), [0]) == [1]
+
+
+def test_the_first_quick_successes_among_many_worlds_pass_no_lesson():
+    own = curriculum({"stats/success_rate": 0.8}, **{"env.num_envs": 1000})
+    assert not own.advance({"decisions": 1, "episodes": 150, "success_rate": 1.0}, {})
+    assert own.advance({"decisions": 2, "episodes": 1000, "success_rate": 0.9}, {"episodes": 150})

@@ -79,7 +79,7 @@ def rollout(env, rivals, worlds=1, ticks=3):
 @pytest.mark.parametrize(("declares", "ratings"), [(True, [1208, 1192]), (False, [1192, 1208])])
 def test_the_result_is_declared_and_only_otherwise_goes_by_the_returns(declares, ratings):
     own = league(latest_share=0)
-    trajectory, sums = rollout(Match(declares), own.rivals(0).replace(side=np.int32(0)))
+    trajectory, sums = rollout(Match(declares), own.rivals().replace(side=np.int32(0)))
     assert own.record(np.asarray(score_table(trajectory, sums, len(own.ratings))))["elo"] == ratings[0]
     assert own.ratings[:2, 0].tolist() == ratings
 
@@ -98,6 +98,16 @@ def test_each_episode_has_one_opponent_with_its_own_weights_and_memory_which_is_
     time, world, _ = np.nonzero(frozen)
     expected = np.stack([opponent[time, world], time % 3 % 2], axis=1)
     np.testing.assert_array_equal(group.decision.choice.action.discrete[frozen], expected)
+
+
+def test_a_team_that_is_out_early_has_lost_once():
+    class OutEarly(Match):
+        def _timestep(self, tick, action):
+            out = jnp.array([False, tick >= 1])
+            return super()._timestep(tick, action).replace(alive=~out[np.array([0, 0, 1])], team_done=out)
+
+    trajectory, sums = rollout(OutEarly(), league(latest_share=0).rivals().replace(side=np.int32(1)))
+    assert score_table(trajectory, sums, 2)[1, 1].tolist() == [1, 0]
 
 
 def test_a_python_world_declares_its_result_in_an_info():
@@ -119,23 +129,25 @@ def test_many_matches_at_once_do_not_overshoot():
 def test_the_pool_keeps_the_newest_and_never_draws_the_next_to_be_replaced():
     own = league(pool_size=3, snapshot_every=10, latest_share=0.4)
     for decisions in range(5, 80, 5):
-        own.snapshot_if_due({"agent": np.float32(decisions)}, decisions)
-    chances = own.rivals(0).chances
+        own.move_on({"agent": np.float32(decisions)}, decisions)
+    chances = own.rivals().chances
     assert sorted(np.asarray(own.pool["agent"])[chances[1:] > 0]) == [50, 60, 70]
     assert chances == pytest.approx([0.4, 0, 0.2, 0.2, 0.2])
 
 
 def test_hard_opponents_are_met_more_often():
     own = league(sampling="hardest", snapshot_every=1)
-    own.snapshot_if_due(WEIGHTS, 1)
+    own.move_on(WEIGHTS, 1)
     own.record(table(own, *[(0, 0, 1), (1, 1, 0.2)] * 100))
-    _, easy, hard, *_ = own.rivals(0).chances
+    _, easy, hard, *_ = own.rivals().chances
     assert hard > 20 * easy > 0
 
 
 def test_teams_take_turns_and_are_rated_apart():
     own = league(turn_length=100)
-    assert [own.rivals(decisions).side for decisions in (0, 99, 100, 200)] == [0, 0, 1, 0]
+    for decisions, side in {99: 0, 100: 1, 300: 0, 500: 1}.items():  # even an update of two turns skips no team
+        own.move_on(WEIGHTS, decisions)
+        assert own.rivals().side == side
     own.record(table(own, (-1, 1, 1)))
     assert own.ratings[0].tolist() == [1192, 1208]
 
@@ -193,6 +205,7 @@ def test_evaluating_against_an_opponent_takes_each_side_equally(league_run, agai
         league_run.dir, env=Match, against=against, episodes=8, **{"env.num_envs": 4, "env.params": None}
     )
     assert [result[key] for key in ("matches", "score", "team_0/wins", "team_1/losses")] == [8, 0.5, 1, 1]
+    assert (result["lives"], result["episode_return"]) == (4 * 2 + 4, pytest.approx((0.5 - 0.01) / 2))  # its own side's
     json.dumps(result, allow_nan=False)
 
 

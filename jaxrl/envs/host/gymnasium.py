@@ -72,6 +72,7 @@ class GymnasiumWorld(World):
 class VectorSource(Source):
     """A vectorised environment resets its own worlds, so each of ours only follows what it does."""
 
+    has_single_worlds = False
     worlds: list["_VectorWorld"]
 
     def __init__(self, env: VectorEnv) -> None:

@@ -67,6 +67,8 @@ class World(ABC):
 class Source:
     """Several worlds. A vectorised environment overrides `step` to advance them all at once."""
 
+    has_single_worlds = True
+
     def __init__(self, worlds: Sequence[World]) -> None:
         self.worlds = worlds
 

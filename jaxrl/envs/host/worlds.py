@@ -74,9 +74,13 @@ class LocalWorlds(HostWorlds):
         self.lanes = [range(count)]
         self._recipe, self._source = recipe, source
 
-    def start(self, stream: Sequence[int]) -> None:
+    @property
+    def source(self) -> Source:
         self._source = self._source or self._recipe.build(self.count)
-        self.runner = Runner(self._source, self.lanes, self._config, self)
+        return self._source
+
+    def start(self, stream: Sequence[int]) -> None:
+        self.runner = Runner(self.source, self.lanes, self._config, self)
         self._allocate(self.spec)
         self._tell_lessons()
         self.runner.reset(0, [*stream, 0])

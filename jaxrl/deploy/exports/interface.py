@@ -1,0 +1,55 @@
+"""The tensors of an exported policy, and what it computes from them: one tick for a batch of agents."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl.policy.model import Model, Weights
+from jaxrl.slots.actions import ActionLayout, box_scale
+from jaxrl.slots.spaces import shape_of, split, stored_dtype
+
+Tensors = dict[str, Any]
+BATCH = "batch"
+MEMORY_IN, MEMORY_OUT, MASK = "memory_in", "memory_out", "action_mask"
+LOG_PROBS, MEAN, STD = "log_probs", "mean", "std"
+
+
+def input_types(model: Model) -> dict[str, tuple[tuple[int | str, ...], Any]]:
+    """Shapes and types by name. A size that is free is given as a word."""
+    group = model.group
+    types: dict[str, Any] = {}
+    for index, (name, space) in enumerate(group.actor_inputs.items()):
+        shape = (f"entities_{index}", shape_of(space)[-1]) if name in group.sequences else shape_of(space)
+        if name in model.inputs:
+            types[name] = (BATCH, *shape), stored_dtype(space)
+    types[MEMORY_IN] = (BATCH, jax.eval_shape(lambda: model.blank_memory(())).actor.size), np.float32
+    if group.actions.branches:
+        types[MASK] = (BATCH, group.actions.mask_width), np.float32
+    return types
+
+
+def tick(model: Model, weights: Weights, inputs: Tensors) -> Tensors:
+    """By the trainer's own policy step."""
+    layout, memory = model.group.actions, inputs[MEMORY_IN]
+    mask = inputs[MASK] > 0 if layout.branches else jnp.ones((len(memory), 0), bool)
+    mask = layout.unblock(mask, layout.blocked_branches(mask))  # a graph cannot raise, and must stay finite
+    obs = {name: inputs[name] for name in model.group.actor_inputs if name in inputs}
+    distribution, memory = model.apply_actor(weights, obs, mask, memory)
+    outputs = split(layout.space, layout.for_env(distribution.mode()), "action") | {MEMORY_OUT: memory}
+    if layout.branches:
+        pieces = [distribution.log_probs[:, branch, :size] for branch, size in enumerate(layout.branches)]
+        outputs[LOG_PROBS] = jnp.concatenate(pieces, axis=-1)
+    if layout.continuous_size:
+        centre, radius = continuous_scale(layout)
+        outputs |= {MEAN: centre + radius * distribution.mean, STD: radius * jnp.exp(distribution.log_std)}
+    return outputs
+
+
+def continuous_scale(layout: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius of all continuous dimensions, end to end."""
+    scales = [box_scale(part) for part in layout.parts.values() if isinstance(part, spaces.Box)]
+    centre, radius = (np.concatenate([own.ravel() for own in side]) for side in zip(*scales, strict=True))
+    return centre, radius

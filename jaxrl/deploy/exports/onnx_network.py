@@ -1,0 +1,124 @@
+"""The actor's network as ONNX operators. Each function mirrors one module of `jaxrl.policy`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from gymnasium import spaces
+
+from jaxrl.deploy.exports.onnx_graph import Graph
+from jaxrl.policy import encoders
+from jaxrl.policy.distribution import FORBIDDEN
+from jaxrl.policy.inputs import ATTENTION, CNN, Input, is_channels_first
+from jaxrl.policy.memory import Cell, lstm_gates
+from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.normalize import OBS_EPSILON, OBS_LIMIT
+from jaxrl.slots.moments import Moments
+from jaxrl.slots.spaces import shape_of, size_of
+
+OwnEncoder = Callable[[str, Input, nnx.Module], str]  # for a prepared part, the features of the user's module
+
+
+def actor(
+    g: Graph, model: Model, weights: Weights, obs: Mapping[str, str], memory: str, own_encoder: OwnEncoder
+) -> tuple[str, str]:
+    """The logits followed by the means, and the new memory."""
+    network = model.network(weights)
+    encoder, cell, features = network.tower.encoder, network.tower.cell, []
+    for (name, _), module in zip(encoder.ranks, encoder.parts, strict=True):
+        part = model.inputs[name]
+        x = _prepare(g, obs[name], part, weights.obs_moments.get(name))
+        is_own = isinstance(module, encoders.UsersOwn)
+        features.append(own_encoder(x, part, module) if is_own else _encode(g, x, part, module))
+    x = g.join(features)
+    for layer in encoder.layers:
+        x = g.op("Relu", g.dense(x, layer))
+    if cell is not None:
+        memory = _remember(g, x, memory, cell)
+        recalled = g.columns(memory, 0, cell.width)
+        x = g.op("Add", x, recalled) if encoder.layers else recalled
+    return g.dense(g.op("Relu", g.dense(x, network.actor.hidden)), network.actor.output), memory
+
+
+def forbid(g: Graph, scores: str, allowed: str) -> str:
+    """`FORBIDDEN` where `allowed` is 0, and the scores where it is 1."""
+    return g.op("Add", g.op("Mul", scores, allowed), g.affine(allowed, -FORBIDDEN, FORBIDDEN))
+
+
+def _prepare(g: Graph, x: str, part: Input, moments: Moments | None) -> str:
+    if not isinstance(part.space, spaces.Box):
+        return x
+    shape = shape_of(part.space)
+    values = x = g.cast(x, np.float32)
+    if part.form == CNN and len(shape) == 2:
+        values = g.reshape(x, 0, *shape, 1)
+    elif part.form == CNN and is_channels_first(shape):
+        values = g.op("Transpose", x, perm=[0, 2, 3, 1])
+    elif part.is_sequence:
+        values = g.columns(x, 0, shape[-1] - 1, axis=2)
+    if moments is not None:
+        scaled = g.op("Mul", g.op("Sub", values, moments.mean), 1 / np.sqrt(moments.variance + OBS_EPSILON))
+        values = g.op("Clip", scaled, min=-OBS_LIMIT, max=OBS_LIMIT)
+    elif part.space.dtype == np.uint8:
+        values = g.op("Div", values, float(max(part.space.high.max(), 1)))
+    if part.form != ATTENTION:
+        return values
+    present = g.is_positive(g.op("ReduceSum", g.op("Abs", x), axes=[2]))
+    return g.join([g.op("Mul", values, present), present], axis=2)
+
+
+def _encode(g: Graph, x: str, part: Input, module: Any) -> str:
+    match module:
+        case encoders.OneHot():
+            chosen = g.op("Gather", g.reshape(x, -1, size_of(part.space)), np.array(module.sources), axis=1)
+            return g.cast(g.op("Equal", chosen, np.array(module.values)), np.float32)
+        case encoders.Embedding():
+            rows = g.op("Add", g.reshape(x, -1, size_of(part.space)), np.array(module.offsets))
+            x = g.op("Gather", module.table[...], rows)
+        case encoders.Cnn():
+            x = _convolve(g, x, part.prepared_shape, module)
+        case encoders.Attention():
+            return _attend(g, x, part.prepared_shape[-1], module)
+    return g.cast(g.reshape(x, -1, module.size), np.float32)
+
+
+def _convolve(g: Graph, image: str, shape: tuple[int, ...], module: encoders.Cnn) -> str:
+    x = g.op("Transpose", image, perm=[0, 3, 1, 2])
+    layer: Any
+    for layer in module.layers:
+        stride, (*sides, channels) = layer.stride, shape
+        padding, window = layer.geometry(sides)
+        # Its rows run over the window's blocks, then over the pixels of a block, then over the channels.
+        kernel = np.reshape(layer.mix.kernel[...], (*window, stride, stride, channels, -1)).transpose(5, 4, 0, 2, 1, 3)
+        size = [side * stride for side in window]
+        options = {"kernel_shape": size, "strides": [stride] * 2, "pads": np.transpose(padding).ravel().tolist()}
+        x = g.op("Relu", g.op("Conv", x, kernel.reshape(-1, channels, *size), layer.mix.bias[...], **options))
+        shape = layer.shape
+    return g.op("Transpose", x, perm=[0, 2, 3, 1])
+
+
+def _attend(g: Graph, entities: str, features: int, module: encoders.Attention) -> str:
+    present = g.columns(entities, features - 1, features, axis=2)
+    embedded = g.op("Relu", g.dense(entities, module.embed))
+    scores = forbid(g, g.dense(embedded, module.score), present)
+    powers = g.op("Exp", g.op("Sub", scores, g.op("ReduceMax", scores, axes=[1])))
+    shares = g.op("Mul", g.op("Div", powers, g.op("ReduceSum", powers, axes=[1])), present)
+    values = g.reshape(g.dense(embedded, module.value), 0, 0, module.HEADS, module.HEAD_WIDTH)
+    pooled = g.op("ReduceSum", g.op("Mul", g.reshape(shares, 0, 0, module.HEADS, 1), values), axes=[1])
+    count = g.op("ReduceSum", present, axes=[1], keepdims=0)
+    return g.join([g.reshape(pooled, -1, module.size - 1), g.op("Log", g.op("Add", count, 1.0))])
+
+
+def _remember(g: Graph, x: str, memory: str, cell: Cell) -> str:
+    def gate(wide: str, index: int) -> str:
+        return g.columns(wide, index * cell.width, (index + 1) * cell.width)
+
+    projected, recurred = g.dense(x, cell.project), g.op("MatMul", gate(memory, 0), cell.recur[...])
+    both = g.op("Add", projected, recurred)
+    first, keep = g.op("Sigmoid", gate(both, 0)), g.op("Sigmoid", g.op("Add", gate(both, 1), 1.0))
+    if cell.gates is lstm_gates:
+        state = g.op("Add", g.op("Mul", keep, gate(memory, 1)), g.op("Mul", first, g.op("Tanh", gate(both, 2))))
+        return g.join([g.op("Mul", g.op("Sigmoid", gate(both, 3)), g.op("Tanh", state)), state])
+    new = g.op("Tanh", g.op("Add", gate(projected, 2), g.op("Mul", first, gate(recurred, 2))))
+    return g.op("Add", g.op("Mul", keep, memory), g.op("Mul", g.op("Sub", 1.0, keep), new))

@@ -1,0 +1,1 @@
+"""Pictures of how runs learn, and of what their worlds do."""

@@ -1,0 +1,46 @@
+"""One group's policy, from a run folder, a checkpoint or an exported file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config.schema import NetworkConfig
+from jaxrl.errors import ConfigError, suggest
+from jaxrl.policy.model import Model, Weights
+from jaxrl.storage import policy_file
+from jaxrl.storage.policies import read_policies, rebuild, weights_from
+
+
+def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, trust_code: bool) -> tuple[Model, Weights]:
+    path = Path(path).expanduser()
+    is_file = path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
+    if is_file and best:
+        raise ConfigError(f"{path} holds one policy. Choose the best one when exporting, with --best.")
+    if is_file:
+        description, arrays = policy_file.read_file(path)
+        groups, folder = {description["group"]: description}, path.parent
+    else:
+        checkpoint, arrays = read_policies(path, best)
+        groups, folder = checkpoint.meta["groups"], checkpoint.run_dir
+    name = _choose(group, groups)
+    own_code = [encoder for encoder in NetworkConfig(**groups[name]["network"]).encoders.values() if ":" in encoder]
+    if own_code and not trust_code:
+        raise ConfigError(
+            f"This policy runs the code in {', '.join(own_code)}. If you trust that, pass trust_code=True."
+        )
+    model = rebuild(name, groups[name], [folder, Path.cwd()])
+    try:
+        return model, policy_file.actor_weights(model, arrays) if is_file else weights_from(arrays, {name: model})[name]
+    except LookupError as error:
+        advice = f" Has {', '.join(own_code)} changed since it was trained?" if own_code else ""
+        raise ConfigError(f"The weights in {path} do not fit their network ({error}).{advice}") from None
+
+
+def _choose(group: str | None, groups: Mapping[str, Any]) -> str:
+    if group is None and len(groups) > 1:
+        raise ConfigError(f"The run has several groups ({', '.join(groups)}). Choose one with group= or --group.")
+    name = next(iter(groups)) if group is None else group
+    if name not in groups:
+        raise ConfigError(f"There is no group '{name}'. {suggest(name, groups)}")
+    return name

@@ -1,0 +1,77 @@
+"""One policy as a safetensors file: the actor's named arrays, and its description as JSON in the metadata."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.errors import ConfigError
+from jaxrl.policy.model import Model, Weights
+from jaxrl.storage.named import Arrays, from_named, to_named
+from jaxrl.storage.policies import describe
+
+FORMAT_VERSION = 1
+METADATA_KEY = "jaxrl"
+_CRITIC = ("params/critic/", "value_moments/")
+
+
+def metadata(model: Model) -> str:
+    """What every export says about itself. The actor is all that it holds, whichever critic trained it."""
+    own: dict[str, Any] = describe(model) | {"world_state_size": 0, "teammate_widths": {}}
+    own["network"]["critic"] = "shared"
+    memory_size = jax.eval_shape(lambda: model.blank_memory(())).actor.size
+    return json.dumps({"format_version": FORMAT_VERSION, "group": model.group.name, "memory_size": memory_size, **own})
+
+
+def to_bytes(model: Model, weights: Weights) -> bytes:
+    from safetensors.numpy import save
+
+    actor = {
+        "params": {name: own for name, own in weights.params.items() if not name.startswith("critic")},
+        "obs_moments": {name: own for name, own in weights.obs_moments.items() if name in model.group.actor_inputs},
+    }
+    arrays, text = {name: array.copy(order="C") for name, array in to_named(actor).items()}, metadata(model)
+    return save(arrays, {METADATA_KEY: text, "crc32": _checksum(text, arrays)})
+
+
+def read_file(path: Path) -> tuple[dict[str, Any], Arrays]:
+    """The description and the arrays."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            notes = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys() if METADATA_KEY in notes}  # noqa: SIM118
+        description = json.loads(notes.get(METADATA_KEY, "{}"))
+        version = description.get("format_version")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{path} is damaged, cut off, or not a safetensors file ({error}).") from None
+    if METADATA_KEY not in notes:
+        raise ConfigError(f"{path} was not written by jaxrl export, or is damaged.")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ConfigError(
+            f"{path} has format version {version}, and this jaxrl reads up to {FORMAT_VERSION}. Upgrade jaxrl."
+        )
+    if notes.get("crc32") != _checksum(notes[METADATA_KEY], arrays):
+        raise ConfigError(f"{path} is damaged: its checksum does not match. Export it again.")
+    return description, arrays
+
+
+def actor_weights(model: Model, arrays: Arrays) -> Weights:
+    """With a critic of zeros, which nothing reads."""
+    types = model.weight_types()
+    zeros = to_named(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types))
+    return from_named(types, {name: own for name, own in zeros.items() if name.startswith(_CRITIC)} | arrays)
+
+
+def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    checksum = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes(), checksum)
+    return str(checksum)
