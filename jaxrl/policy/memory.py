@@ -10,26 +10,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jaxrl.policy.layers import dense
+from jaxrl.policy.layers import dense, kernel_gradient
 
 Gates = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # state, projected input, projected output -> state
+# The scale and shift inside a tanh. `_KEEP` is sigmoid(x + 1), so that a cell begins by remembering.
+_TANH, _SIGMOID, _KEEP = (1.0, 0.0), (0.5, 0.0), (0.5, 0.5)
 
 
 def lstm_gates(state: jax.Array, projected: jax.Array, recurred: jax.Array) -> jax.Array:
     """The state is the output followed by the cell."""
     _, cell = jnp.split(state, 2, axis=-1)
-    write, forget, new, read = jnp.split(projected + recurred, 4, axis=-1)
-    cell = _sigmoid(forget + 1) * cell + _sigmoid(write) * jnp.tanh(new)  # + 1: begin by remembering
-    return jnp.concatenate([_sigmoid(read) * jnp.tanh(cell), cell], axis=-1)
+    write, forget, new, read = _activate(projected + recurred, _SIGMOID, _KEEP, _TANH, _SIGMOID)
+    cell = forget * cell + write * new
+    return jnp.concatenate([read * jnp.tanh(cell), cell], axis=-1)
 
 
 def gru_gates(state: jax.Array, projected: jax.Array, recurred: jax.Array) -> jax.Array:
-    reset, keep, new = jnp.split(projected, 3, axis=-1)
-    past_reset, past_keep, past_new = jnp.split(recurred, 3, axis=-1)
-    keep = _sigmoid(keep + past_keep + 1)  # + 1: begin by remembering
-    return keep * state + (1 - keep) * jnp.tanh(new + _sigmoid(reset + past_reset) * past_new)
+    cut = 2 * state.shape[-1]
+    reset, keep = _activate(projected[..., :cut] + recurred[..., :cut], _SIGMOID, _KEEP)
+    return keep * state + (1 - keep) * jnp.tanh(projected[..., cut:] + reset * recurred[..., cut:])
 
 
 CELLS = {"lstm": (lstm_gates, 4, 2), "gru": (gru_gates, 3, 1)}  # with how many gates, and widths of state
@@ -58,46 +60,49 @@ class Cell(nnx.Module):
         return _unroll(self.gates, kernel, projected, memory, reload)
 
 
-def _scan(
-    gates: Gates, kernel: jax.Array, memory: jax.Array, reload: jax.Array, projected: jax.Array, probe: jax.Array
-) -> Any:
-    """`probe` is zeros added to each product with `kernel`, so its gradient is that product's.
-
-    Returns the last state and the outputs, then what each step multiplied the kernel by.
-    """
-    width = len(kernel)
-
-    def step(state: jax.Array, now: tuple[jax.Array, ...]) -> Any:
-        stored, reload, projected, probe = now
-        entering = jnp.where(reload[:, None], stored, state)
-        state = gates(entering, projected, entering[:, :width] @ kernel + probe)
-        return state, (state[:, :width], entering[:, :width])
-
-    last, (outputs, factors) = jax.lax.scan(step, memory[0], (memory, reload, projected, probe))
-    return (last, outputs), factors
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _unroll(gates: Gates, kernel: jax.Array, projected: jax.Array, memory: jax.Array, reload: jax.Array) -> Any:
-    """Left to itself, autodiff would add a thin outer product to the kernel's gradient on every step."""
-    return _scan(gates, kernel, memory, reload, projected, jnp.zeros_like(projected))[0]
+    """Left to itself, autodiff would store a dozen arrays a step, and add up the kernel's gradient step by step."""
+    return _unroll_forward(gates, kernel, projected, memory, reload)[0]
 
 
 def _unroll_forward(gates: Gates, kernel: jax.Array, projected: jax.Array, memory: jax.Array, reload: Any) -> Any:
-    scan = partial(_scan, gates, kernel, memory, reload)
-    result, pull_back, factors = jax.vjp(scan, projected, jnp.zeros_like(projected), has_aux=True)
-    return result, (pull_back, factors)
+    width = len(kernel)
+
+    def step(state: jax.Array, now: tuple[jax.Array, ...]) -> Any:
+        stored, reload, projected = now
+        entering = jnp.where(reload[:, None], stored, state)
+        recurred = entering[:, :width] @ kernel
+        state = gates(entering, projected, recurred)
+        return state, (state[:, :width], entering, recurred)
+
+    last, (outputs, entering, recurred) = jax.lax.scan(step, memory[0], (memory, reload, projected))
+    return (last, outputs), (kernel, reload, (entering, projected, recurred))
 
 
 def _unroll_backward(gates: Gates, saved: Any, cotangent: Any) -> Any:
-    pull_back, factors = saved
-    of_projected, of_products = pull_back(cotangent)
-    of_kernel = jax.lax.collapse(factors, 0, 2).T @ jax.lax.collapse(of_products, 0, 2)
-    return of_kernel, of_projected, None, None
+    """The gates are cheaper to compute again than to store."""
+    (kernel, reload, arguments), (of_last, of_outputs) = saved, cotangent
+    width = len(kernel)
+
+    def as_state(output: jax.Array) -> jax.Array:
+        return jnp.pad(output, [(0, 0), (0, of_last.shape[-1] - width)])
+
+    def step(of_state: jax.Array, now: Any) -> Any:
+        reload, arguments, of_output = now
+        of_entering, of_projected, of_recurred = jax.vjp(gates, *arguments)[1](of_state + as_state(of_output))
+        of_state = jnp.where(reload[:, None], 0, of_entering + as_state(of_recurred @ kernel.T))
+        return of_state, (of_projected,) if gates is lstm_gates else (of_projected, of_recurred)  # an LSTM adds them
+
+    _, of_sides = jax.lax.scan(step, of_last, (reload, arguments, of_outputs), reverse=True)
+    return kernel_gradient(arguments[0][..., :width], of_sides[-1]), of_sides[0], None, None
 
 
 _unroll.defvjp(_unroll_forward, _unroll_backward)
 
 
-def _sigmoid(x: jax.Array) -> jax.Array:
-    return 0.5 * jnp.tanh(0.5 * x) + 0.5  # XLA's tanh is a cheap rational function on a CPU
+def _activate(gates: jax.Array, *kinds: tuple[float, float]) -> list[jax.Array]:
+    """One tanh for all gates: on a CPU it is cheaper than a sigmoid, and a kernel with several is not vectorised."""
+    scale, shift = np.repeat(np.array(kinds, np.float32).T, gates.shape[-1] // len(kinds), axis=1)
+    parts = jnp.split(jnp.tanh(scale * gates + shift), len(kinds), axis=-1)
+    return [part if kind is _TANH else 0.5 * part + 0.5 for part, kind in zip(parts, kinds, strict=True)]
