@@ -94,7 +94,7 @@ def play(
     output: Output,
     overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(help="How many episodes to show.")] = 1,
-    ticks: Annotated[int, typer.Option(help="Stop after this many frames.")] = 500,
+    ticks: Annotated[int | None, typer.Option(help="Stop after this many frames. [default: 500 an episode]")] = None,
     fps: Annotated[float, typer.Option(help="Ticks a second.")] = 10,
     deterministic: Deterministic = False,
     best: Best = False,
@@ -117,7 +117,7 @@ def plot(
     ticks: Annotated[int, typer.Option(help="The length of the timeline.")] = 150,
 ) -> None:
     """Draw learning curves with their spread over seeds, or a timeline of slots."""
-    keys = [word for word in runs or [] if timeline and "=" in word and not Path(word).exists()]
+    keys = [word for word in runs or [] if timeline and "=" in word and not os.path.exists(word)]  # noqa: PTH110
     places = [word for word in runs or [] if word not in keys]
     jaxrl.plot(places, output, metrics=metric, x=x, timeline=timeline, ticks=ticks, **_overrides(keys))
 
@@ -129,9 +129,10 @@ def export(
     format: Annotated[str | None, typer.Option(help="onnx, stablehlo or safetensors. [default: the suffix]")] = None,
     group: Annotated[str | None, typer.Option(help="Whose policy, if the run has several groups.")] = None,
     best: Best = False,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the policy's own encoders.")] = False,
 ) -> None:
     """Write a policy to a file that plays without the trainer."""
-    jaxrl.export(run_dir, output, format=format, group=group, best=best)
+    jaxrl.export(run_dir, output, format=format, group=group, best=best, trust_code=trust_code)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.policy.model import Model, Weights
 from jaxrl.storage import policy_file
-from jaxrl.storage.policies import read_policies, rebuild, weights_from
+from jaxrl.storage.policies import read_policies, rebuild, stored_network, weights_from
 
 
 def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, trust_code: bool) -> tuple[Model, Weights]:
     path = Path(path).expanduser()
     is_file = path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
+    if is_file and path.suffix in (".onnx", ".stablehlo"):
+        raise ConfigError(f"{path} is for another runtime. jaxrl opens run folders and safetensors files.")
     if is_file and best:
         raise ConfigError(f"{path} holds one policy. Choose the best one when exporting, with --best.")
     if is_file:
@@ -24,10 +25,10 @@ def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, tru
         checkpoint, arrays = read_policies(path, best)
         groups, folder = checkpoint.meta["groups"], checkpoint.run_dir
     name = _choose(group, groups)
-    own_code = [encoder for encoder in NetworkConfig(**groups[name]["network"]).encoders.values() if ":" in encoder]
+    own_code = [encoder for encoder in stored_network(groups[name]).encoders.values() if ":" in encoder]
     if own_code and not trust_code:
         raise ConfigError(
-            f"This policy runs the code in {', '.join(own_code)}. If you trust that, pass trust_code=True."
+            f"This policy runs {', '.join(own_code)}. If you trust that code, pass trust_code=True or --trust-code."
         )
     model = rebuild(name, groups[name], [folder, Path.cwd()])
     try:

@@ -1,5 +1,6 @@
 """`jaxrl.play`: a GIF of a policy playing one world."""
 
+import copy
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +29,8 @@ from jaxrl.storage.whole_files import checked_output, write_whole
 Frames = Iterator[tuple[Image.Image, bool]]  # each with whether it ends an episode
 _LONGEST_SIDE = 640
 _PAUSE_MS = 800  # on an episode's last frame
-_PALETTE_FRAMES = 16
+_TICKS_AN_EPISODE = 500
+_LONGEST_FRAME_MS = 600_000  # the format holds little more
 
 
 def play(
@@ -36,7 +38,7 @@ def play(
     output: str | os.PathLike[str],
     *,
     episodes: int = 1,
-    ticks: int = 500,
+    ticks: int | None = None,
     fps: float = 10,
     deterministic: bool = False,
     best: bool = False,
@@ -50,18 +52,20 @@ def play(
         run_dir: The run folder, or one of its checkpoints.
         output: The file to write.
         episodes: How many episodes to show.
-        ticks: Stop after this many frames, even in the middle of an episode.
+        ticks: Stop after this many frames, even in the middle of an episode (default: 500 an episode).
         fps: Ticks a second, up to 50, which is the most that viewers show.
         deterministic, best, against, env, **overrides: As for `evaluate`.
     """
-    path, episodes, ticks = checked_output(output, [".gif"]), checked_count(episodes), checked_count(ticks)
+    path, episodes = checked_output(output, [".gif"]), checked_count(episodes)
+    ticks = checked_count(_TICKS_AN_EPISODE * episodes if ticks is None else ticks)
     if not isinstance(fps, Real) or not 0.1 <= fps <= 50:
         raise ConfigError(f"fps must be between 0.1 and 50, not {fps!r}.")
     options: dict[str, Any] = {"best": best, "deterministic": deterministic, "against": against, "rendered": True}
     with replaying(run_dir, env, overrides, 1, **options) as replay:
         frames = list(_first_episodes(islice(frames_of(replay), ticks), episodes))
     write_whole(path, _gif(frames, round(1000 / fps)))
-    print(f"Wrote {path}: {len(frames)} frames.")
+    cut = "" if frames[-1][1] else " The episode goes on; --ticks shows more of it."
+    print(f"Wrote {path}: {len(frames)} frames.{cut}")
     return path
 
 
@@ -133,6 +137,7 @@ class _Filmed(World):
         return self._world.observe(agent)
 
     def _film(self, report: Report) -> Report:
+        report = copy.deepcopy(report)  # the picture may be drawn in the array that holds the observation
         self.frames.append((_picture(self._render), False))
         return report
 
@@ -159,8 +164,9 @@ def _picture(render: Callable[[], Any]) -> Image.Image:
     array = np.asarray(drawn)
     if array.dtype.kind not in "buif" or not array.size or not (array.ndim == 2 or array.shape[2:] in [(3,), (4,)]):
         sent = f"shape {array.shape}" if array.ndim else f"{drawn!r:.40}"
-        raise ContractError(f"render must return an RGB array of [height, width, 3], but it returned {sent}.")
-    if array.dtype.kind in "bf" and array.max() <= 1:
+        advice = ' Make the environment with render_mode="rgb_array".' if drawn is None else ""
+        raise ContractError(f"render must return an RGB array of [height, width, 3], but it returned {sent}.{advice}")
+    if array.dtype.kind in "bf" and array.max() < 2:
         array = array * 255.0
     image = Image.fromarray(np.clip(array, 0, 255).astype(np.uint8)).convert("RGB")
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
@@ -170,10 +176,15 @@ def _picture(render: Callable[[], Any]) -> Image.Image:
 
 def _gif(frames: list[tuple[Image.Image, bool]], milliseconds: int) -> bytes:
     """One palette for all frames, so that nothing flickers and only what moves is stored again."""
-    images = [image.resize(frames[0][0].size) for image, _ in frames]
-    sample = np.concatenate([np.asarray(image) for image in images[:: -(-len(images) // _PALETTE_FRAMES)]])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
+    size, images, durations = frames[0][0].size, list[Image.Image](), list[int]()
+    for image, is_last in frames:
+        image = image if image.size == size else image.resize(size)
+        if not images or image != images[-1]:
+            images, durations = [*images, image], [*durations, 0]
+        durations[-1] = min(durations[-1] + max(_PAUSE_MS * is_last, milliseconds), _LONGEST_FRAME_MS)
+    colours = np.concatenate([image.quantize(255, Image.Quantize.FASTOCTREE).getpalette() or [] for image in images])
+    distinct = np.unique(colours.astype(np.uint8).reshape(-1, 3), axis=0)
+    palette = Image.fromarray(distinct[None]).quantize(255, Image.Quantize.MAXCOVERAGE)
     first, *rest = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
-    durations = [max(_PAUSE_MS * is_last, milliseconds) for _, is_last in frames]
     first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
     return file.getvalue()

@@ -134,7 +134,8 @@ def _into_bounds(values: jax.Array, box: spaces.Box) -> jax.Array:
 def box_scale(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """The centre and radius that map -1 and 1 to the bounds. An open side leaves the scale at 1."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
-    closed = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)  # float32's largest value also stands for "open"
+    limit = 1e30 if np.issubdtype(box.low.dtype, np.floating) else 2**31 - 1  # a type's largest value means "open"
+    closed = (np.abs(low) < limit) & (np.abs(high) < limit)
     left = np.where(closed, low, np.clip(-1.0, low, high - 2))
     left = np.where(closed, left, np.maximum(left, low))
     radius = np.where(closed, (np.where(closed, high, 0) - left) / 2, 1.0)

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from jaxrl.config.references import relocate, without_folder
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.envs.naming import Spaces
@@ -40,10 +42,19 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
+def stored_network(description: Mapping[str, Any]) -> NetworkConfig:
+    """Keys that were added since it was saved take their defaults."""
+    try:
+        return NetworkConfig(**description["network"])
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise ConfigError(f"This policy's network.{key} comes from a newer jaxrl. Upgrade jaxrl.") from None
+
+
 def rebuild(name: str, description: Mapping[str, Any], folders: Sequence[Path]) -> Model:
     """Encoder files that have moved are looked for in `folders`."""
     group = GroupSpec(name, 1, *_spaces(description), description["world_state_size"])
-    network = NetworkConfig(**description["network"])
+    network = stored_network(description)
     encoders = {part: relocate(encoder, folders) for part, encoder in network.encoders.items()}
     mates = {other: (1, width) for other, width in description["teammate_widths"].items()}
     return Model(group, network.model_copy(update={"encoders": encoders}), mates)
@@ -107,7 +118,7 @@ def _spaces(description: Mapping[str, Any]) -> Spaces:
 
 
 def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
-    network = NetworkConfig(**description["network"])  # keys added since it was saved take their defaults
+    network = stored_network(description)
     return {
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],

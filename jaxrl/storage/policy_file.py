@@ -22,7 +22,8 @@ _CRITIC = ("params/critic/", "value_moments/")
 def metadata(model: Model) -> str:
     """What every export says about itself. The actor is all that it holds, whichever critic trained it."""
     own: dict[str, Any] = describe(model) | {"world_state_size": 0, "teammate_widths": {}}
-    own["network"]["critic"] = "shared"
+    encoders = {part: name for part, name in model.config.encoders.items() if part in model.group.actor_inputs}
+    own["network"] |= {"critic": "shared", "encoders": encoders}
     memory_size = jax.eval_shape(lambda: model.blank_memory(())).actor.size
     return json.dumps({"format_version": FORMAT_VERSION, "group": model.group.name, "memory_size": memory_size, **own})
 

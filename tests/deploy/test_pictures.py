@@ -96,4 +96,9 @@ def test_the_timeline_tells_deciding_waiting_death_and_truncation_apart():
 def test_the_table_has_a_column_for_each_group():
     result = {"capped": 0, "lives": 5, "score": 0.5, "score_stderr": 0.123, "a/b/lives": 2, "a/b/score": None}
     rows = [line.split() for line in evaluation_table(result).splitlines()]
-    assert rows[:3] == [["all", "a/b"], ["lives", "5", "2"], ["score", "0.5", "±", "0.12", "-"]]
+    assert rows[:3] == [["all", "a/b"], ["lives", "5", "2"], ["score", "0.50", "±", "0.12", "-"]]
+
+
+def test_seeds_that_end_a_little_apart_draw_no_spike():
+    runs = [fake_run(str(seed), [5 * seed] * (30 + seed), seed=seed) for seed in range(3)]
+    assert set(draw_curves(runs, None, "decisions").axes[0].lines[0].get_ydata()) == {5}

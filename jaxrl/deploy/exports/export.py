@@ -28,6 +28,7 @@ def export(
     format: str | None = None,
     group: str | None = None,
     best: bool = False,
+    trust_code: bool = False,
 ) -> Path:
     """Write one group's policy to a file, and return its path.
 
@@ -37,6 +38,7 @@ def export(
         format: `onnx`, `stablehlo` or `safetensors`. By default it is the file's suffix.
         group: Whose policy, if the run has several groups.
         best: Take the best policy by `checkpoint.best_by`, instead of the latest.
+        trust_code: Allow importing the encoder modules that the run names in `network.encoders`.
     """
     path = checked_output(output)
     kind = (format or path.suffix[1:]).lower()
@@ -45,7 +47,7 @@ def export(
         raise ConfigError(f"{problem} {suggest(kind, FORMATS)}")
     # An accelerator's own rounding would show as a difference.
     with jax.default_device(jax.local_devices(backend="cpu")[0] if _has_cpu() else None):
-        model, weights = open_policy(run_dir, group, best, trust_code=Path(run_dir).expanduser().is_dir())
+        model, weights = open_policy(run_dir, group, best, trust_code)
         difference = write_checked(path, FORMATS[kind], model, weights)
     print(f"Wrote {path}. Its largest difference from the trained policy, over 100 ticks, is {difference:.1e}.")
     return path

@@ -14,7 +14,7 @@ from jaxrl.slots.actions import ActionLayout
 from jaxrl.slots.moments import Moments
 from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
 
-_BIRTH_CHANCE = 0.1
+_BIRTH_CHANCE = 0.2
 _TIE = 1e-3  # two choices this close may come out either way
 
 
@@ -32,7 +32,7 @@ def largest_difference(
         }
         if MASK in types:
             inputs[MASK] = (rng.random((batch, model.group.actions.mask_width)) < 0.7).astype(np.float32)
-        goes_on = rng.random((batch, 1)) > _BIRTH_CHANCE
+        goes_on = rng.random((batch, 1)) >= np.linspace(_BIRTH_CHANCE, 0, batch)[:, None]  # short lives and long
         ours = jax.device_get(trained(weights, inputs | {MEMORY_IN: memories[0] * goes_on}))
         theirs = jax.device_get(exported(inputs | {MEMORY_IN: memories[1] * goes_on}))
         memories = [ours[MEMORY_OUT], theirs[MEMORY_OUT]]

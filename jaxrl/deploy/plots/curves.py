@@ -14,7 +14,7 @@ from jaxrl.config.load import load_config, to_data
 from jaxrl.config.references import without_folder
 from jaxrl.config.values import flatten
 from jaxrl.deploy.plots.style import COLOURS, new_figure, plain, tidy
-from jaxrl.errors import ConfigError, suggest
+from jaxrl.errors import ConfigError, suggest, warn
 from jaxrl.storage.metrics_log import read_metrics
 from jaxrl.storage.run_folder import CONFIG_FILE, METRICS_FILE
 
@@ -27,7 +27,9 @@ _NO_EFFECT = ("seed", "platform", "checkpoint.", "env.workers", "env.worker_time
 def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str) -> Figure:
     if x not in AXES:
         raise ConfigError(f"The x axis cannot be '{x}'. {suggest(x, AXES)}")
-    runs = {folder: _read(folder) for folder in run_dirs}
+    runs = {folder: lines for folder in run_dirs if (lines := _read(folder))}
+    if not runs:
+        raise ConfigError("There is nothing to plot yet.")
     known = list(dict.fromkeys(key for lines in runs.values() for key in lines[-1]))
     metrics = metrics or _usual_metrics(runs)
     for metric in metrics:
@@ -53,16 +55,21 @@ def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str)
 def seed_sets(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
     """The runs with each config, named by the keys that set it apart, or by its folder if those are many."""
     sets: dict[str, list[Path]] = {}
+    seen: set[tuple[str, int]] = set()
     for folder in run_dirs:
         config = flatten(to_data(load_config(folder / CONFIG_FILE)))
-        config = {key: value for key, value in config.items() if not key.startswith(_NO_EFFECT)}
-        sets.setdefault(json.dumps(config, sort_keys=True), []).append(folder)
+        seed, config = config["seed"], {key: own for key, own in config.items() if not key.startswith(_NO_EFFECT)}
+        text = json.dumps(config, sort_keys=True)
+        if (text, seed) in seen:  # what differs is not in the config, such as the world's code
+            text = json.dumps(config | {"folder": str(folder)}, sort_keys=True)
+        seen.add((text, seed))
+        sets.setdefault(text, []).append(folder)
     configs = [json.loads(text) for text in sets]
     keys = sorted({key for one in configs for other in configs for key in one if one[key] != other.get(key)})
     named = {}
     for config, folders in zip(configs, sets.values(), strict=True):
-        name = ", ".join(f"{key}={config.get(key)}" for key in keys) or without_folder(config["env.id"])
-        named[name if len(name) <= 70 else str(folders[0])] = folders
+        name = ", ".join(f"{key}={config[key]}" for key in keys if key in config) or without_folder(config["env.id"])
+        named[name if len(name) <= 70 and name not in named else str(folders[0])] = folders
     return named
 
 
@@ -70,7 +77,7 @@ def _read(folder: Path) -> Lines:
     if not (folder / METRICS_FILE).is_file() or not (folder / CONFIG_FILE).is_file():
         raise ConfigError(f"{folder} is not a run folder.")
     if not (lines := read_metrics(folder)):
-        raise ConfigError(f"{folder} has not finished an update yet.")
+        warn(f"{folder} has not finished an update yet.", set())
     return lines
 
 
@@ -86,10 +93,16 @@ def _usual_metrics(runs: dict[Path, Lines]) -> list[str]:
 def _draw(axes: Any, runs: list[Lines], x: str, metric: str, dashes: str, colour: str) -> Any:
     curves = [curve for lines in runs if (curve := _thinned(lines, x, metric)).size]
     places = np.unique(np.concatenate([curve[0] for curve in curves] or [[]]))
-    values = np.ma.masked_invalid([np.interp(places, xs, ys, np.nan, np.nan) for xs, ys in curves] or [[]])
+    values = np.ma.masked_invalid([_sampled(places, *curve) for curve in curves] or [[]])
     if len(curves) > 1:
         axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
     return axes.plot(places, values.mean(0), dashes, color=colour, marker="o" if len(places) == 1 else None)[0]
+
+
+def _sampled(places: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """NaN beyond a run's ends, but for a margin: seeds never begin and end at quite the same place."""
+    margin = max(0.1 * xs[-1], np.diff(xs).max(initial=0))
+    return np.where((places >= xs[0] - margin) & (places <= xs[-1] + margin), np.interp(places, xs, ys), np.nan)
 
 
 def _thinned(lines: Lines, x: str, metric: str) -> np.ndarray:

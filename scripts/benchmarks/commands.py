@@ -1,0 +1,53 @@
+"""Whole runs, each in a process of its own, timed from the command."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import Findings
+from jaxrl.storage.metrics_log import read_metrics
+
+SCRIPTS = Path(__file__).parents[1]
+
+
+def environment(**more: str) -> dict[str, str]:
+    """This process may hold the accelerator too."""
+    return {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **more}
+
+
+def follow_run(arguments: list[str], cache: str) -> Generator[tuple[float, dict[str, Any]], None, None]:
+    """The seconds since the command, with each line of metrics as it is written. Closing it ends the run."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, str(SCRIPTS / "train.py"), *arguments, "--run-dir", folder]
+        started, seen, size, log = time.perf_counter(), 0, 0, Path(folder) / "metrics.jsonl"
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment(XDG_CACHE_HOME=cache))
+        try:
+            while True:
+                status = process.poll()
+                if log.is_file() and size != (size := log.stat().st_size):
+                    for line in read_metrics(log.parent)[seen:]:
+                        seen += 1
+                        yield time.perf_counter() - started, line
+                if status:
+                    raise subprocess.CalledProcessError(status, command)
+                if status == 0:
+                    return
+                time.sleep(0.1)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def start_up(found: Findings) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        for state, target in (("a cold", 20), ("a warm", 6)):
+            with closing(follow_run([], cache)) as lines:
+                found.ratio(
+                    f"From the command to the first update, {state} cache", next(lines)[0], target, " s", most=True
+                )

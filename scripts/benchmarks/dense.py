@@ -1,0 +1,95 @@
+"""The dense baseline: every slot goes through the network, and a mask removes the empty ones from the loss.
+
+To be fair it shares all else with the trainer: the network with its tuned recurrence, the loss, the optimiser, the
+returns and the statistics. It is spared the metrics, and the bootstrap values of lives that need none.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config.schema import PPOConfig
+from jaxrl.policy.distribution import Distribution
+from jaxrl.policy.model import Model, with_value_moments
+from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.learn import Carry, all_returns
+from jaxrl.ppo.loss import Batch
+from jaxrl.ppo.returns import Returns
+from jaxrl.ppo.update import Learner, gradient_step, standardize
+from jaxrl.rollout.players import Players
+from jaxrl.rollout.trajectory import Choice, Decision, GroupTrajectory, Trajectory
+from jaxrl.slots.events import where_slots
+from jaxrl.slots.moments import Moments
+from jaxrl.slots.packed import merge_axes
+from jaxrl.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class DensePlayers(Players):
+    def decide(self, views: Any, memories: Any, keys: Any, matchup: Any) -> Any:
+        decisions, memories = {}, dict(memories)
+        for name, model in self.models.items():
+            view, before = views[name], memories[name].policy
+            obs, mask, memory, draws = merge_axes((view.obs, view.mask, before, keys[name]), 2)
+            distribution, value, memory = model.apply(self.weights[name], obs, mask, memory)
+            action = jax.vmap(Distribution.sample)(distribution, draws)
+            flat = (Choice(action, distribution.log_prob(action), value), memory)
+            choice, memory = _unflattened(flat, view.mask.shape[:2])
+            decisions[name] = Decision(view.obs, view.mask, before, choice)
+            memories[name] = memories[name].replace(policy=where_slots(view.presence.acting, memory, before))
+        return decisions, memories
+
+
+def dense_learn(
+    trainer: Trainer, length: int, learners: Any, trajectory: Trajectory, carry: Carry, hypers: Any, key: jax.Array
+) -> tuple[dict[str, Learner], Carry]:
+    """In sequences of `length` ticks. It suits worlds in which no one waits."""
+    returns, carry = all_returns(trajectory, carry, hypers)
+    return {
+        name: _update(
+            model, trainer.ppo[name], length, learners[name], trajectory.groups[name], returns[name], hypers[name], key
+        )
+        for name, model in trainer.learning.items()
+    }, carry
+
+
+def _update(
+    model: Model,
+    config: PPOConfig,
+    length: int,
+    learner: Learner,
+    group: GroupTrajectory,
+    returns: Returns,
+    hyper: Hyper,
+    key: jax.Array,
+) -> Learner:
+    returns = jax.tree.map(lambda array: array[1:], returns)
+    moments = learner.weights.value_moments.merge(Moments.of(returns.target, returns.ready))
+    learner = learner.replace(weights=with_value_moments(learner.weights, moments))
+    advantage = jnp.where(returns.ready, standardize(returns.advantage, returns.ready), 0)
+    starts = jax.tree.map(lambda array: merge_axes(array[::length], 3), group.decision.memory)
+    whole = Batch(group.decision.replace(memory=None), advantage, returns.target, returns.ready, group.presence.born)
+    flat, slots = merge_axes(whole, 3), returns.ready[0].size
+    sequences, size = returns.ready.size // length, config.minibatch_size // length
+
+    def step(learner: Learner, chosen: jax.Array) -> tuple[Learner, None]:
+        index = (chosen // slots * length + jnp.arange(length)[:, None]) * slots + chosen % slots
+        batch = jax.tree.map(lambda array: array[index], flat)
+        is_first = (jnp.arange(length) == 0)[:, None]
+        memory = jax.tree.map(lambda array: is_first[..., None] * array[chosen], starts)  # and zeros at a birth
+        batch = batch.replace(decision=batch.decision.replace(memory=memory), reload=batch.reload | is_first)
+        return gradient_step(model, config, learner, batch, hyper)[0], None
+
+    orders = jax.vmap(jax.random.permutation, (0, None))(jax.random.split(key, config.epochs), sequences)
+    learner, _ = jax.lax.scan(step, learner, orders.reshape(-1, size))
+    seen = {
+        name: own.merge(Moments.of(group.decision.obs[name], group.trained))
+        for name, own in learner.weights.obs_moments.items()
+    }
+    return learner.replace(weights=learner.weights.replace(obs_moments=seen))
+
+
+def _unflattened(tree: Any, batch: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), tree)

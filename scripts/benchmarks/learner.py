@@ -1,0 +1,115 @@
+"""The compiled loop: against the dense baseline, against the machine's limit, and as it grows."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.rigs import Loop, crowd_trainer, device_trainer, lesson, rollout_program, update_program
+from benchmarks.timing import Findings, Program, race, sized
+from jaxrl.policy.model import Model
+from jaxrl.training.session import begin
+
+_TARGETS = {1.0: 1.25, 0.5: None, 0.25: 4.5, 0.1: 10.0}  # by occupancy
+
+
+def update_against_dense(found: Findings) -> None:
+    trainer = crowd_trainer(list(_TARGETS), sized(16, 512), ppo={"minibatch_size": sized(1024, 32768)})
+    state, ppo = begin(trainer).state, trainer.config.ppo
+    rollout = rollout_program(trainer, state)
+    played = {occupancy: rollout(state, lesson(index)) for index, occupancy in enumerate(_TARGETS)}
+    lengths = {"packed": None, "dense": ppo.rollout_length, "dense, short rows": ppo.sequence_length}
+    updates = {name: update_program(trainer, state, played[1.0], length) for name, length in lengths.items()}
+    # The baseline does the same work whoever is alive, so it is timed at the two ends only.
+    cases = [(name, own) for name in updates for own in played if name == "packed" or own in (1.0, 0.1)]
+    runs = {(name, own): partial(updates[name], state, played[own]) for name, own in cases}
+    runs |= {("rollout", own): partial(rollout, state, lesson(index)) for index, own in enumerate(_TARGETS)}
+    seconds = race(runs)
+    for (name, occupancy), own in seconds.items():
+        label = f"crowd at {occupancy:.0%}: {name if name == 'rollout' else f'update, {name}'}"
+        found.program(label, updates.get(name, rollout), own, int(played[occupancy].groups["agent"].trained.sum()))
+        found.by_occupancy.setdefault(name, {})[occupancy] = own
+    for name in list(updates)[1:]:
+        for occupancy, target in _TARGETS.items():
+            ratio = (
+                np.interp(occupancy, (0.1, 1), (seconds[name, 0.1], seconds[name, 1.0])) / seconds["packed", occupancy]
+            )
+            found.ratio(
+                f"Update against {name}, at {occupancy:.0%} occupancy", ratio, target if name == "dense" else None
+            )
+
+
+def ecosystem_against_dense(found: Findings) -> None:
+    """With the learning rate at zero, so that both meet the same populations."""
+    keys: dict[str, Any] = {"env.num_envs": sized(8, 256), "ppo.minibatch_size": sized(1024, 32768)}
+    trainer = device_trainer({"env": "ecosystem"}, **keys)
+    loops = {"packed": Loop(trainer, frozen=True), "dense": Loop(trainer, dense=True, frozen=True)}
+    # Three rollouts are about a year. The first year is the warm-up.
+    seconds = race({name: lambda loop=loop: [loop() for _ in range(3)] for name, loop in loops.items()}, rounds=1)
+    slots = sum(group.capacity for group in trainer.spec.groups.values()) * trainer.worlds.count
+    for name, loop in loops.items():
+        found.program(f"ecosystem: whole loop, {name}", loop.program, seconds[name] / 3, np.mean(loop.decisions[3:]))
+    occupancy = np.mean(loops["packed"].decisions[3:]) / slots / trainer.config.ppo.rollout_length
+    found.ratio(
+        f"Whole loop against dense, ecosystem at {occupancy:.0%} occupancy", seconds["dense"] / seconds["packed"], 3
+    )
+
+
+def loop_by_occupancy(found: Findings) -> None:
+    occupancies = (3 / 24, 20 / 24)
+    loop = Loop(crowd_trainer(occupancies, sized(24, 512), ppo={"epochs": 4, "minibatch_size": sized(1024, 32768)}))
+    seconds = race({own: partial(loop, lesson(index)) for index, own in enumerate(occupancies)})
+    for (occupancy, own), decisions in zip(seconds.items(), loop.decisions[-2:], strict=True):
+        found.program(f"crowd at {occupancy:.1%}: whole loop, 4 epochs", loop.program, own, decisions)
+    found.ratio("Whole loop at 12.5% against 83% occupancy", seconds[occupancies[1]] / seconds[occupancies[0]], 5)
+
+
+def share_of_the_limit(found: Findings) -> None:
+    side = sized(2048, 8192)
+    matrix = jnp.ones((side, side), jnp.float32)
+    multiply = Program(jax.jit(jnp.matmul), matrix, matrix)
+    for hidden in (128, 256):
+        keys = {"network": {"hidden": hidden}, "ppo": {"minibatch_size": sized(1024, 32768)}}
+        trainer = crowd_trainer([1.0], sized(8, 256), 24, **keys)
+        state = begin(trainer).state
+        played = rollout_program(trainer, state)(state, lesson(0))
+        update, decisions = update_program(trainer, state, played), played.groups["agent"].trained.size
+        seconds = race({"update": partial(update, state, played), "limit": partial(multiply, matrix, matrix)})
+        limit = 2 * side**3 / seconds["limit"]
+        rate = training_flops(trainer.models["agent"]) * decisions * trainer.config.ppo.epochs / seconds["update"]
+        found.program(f"crowd at 100%: update, LSTM {hidden}", update, seconds["update"], decisions)
+        found.ratio(f"Update's share of {limit / 1e9:,.0f} GFLOP/s, LSTM {hidden}", 100 * rate / limit, 60, "%")
+
+
+def training_flops(model: Model) -> int:
+    """For one decision: a product with each matrix, and one for each of its gradients. Observations need none."""
+    params = model.weight_types().params
+    first = params["tower"]["encoder"]["layers"][0]["kernel"]
+    return 2 * (3 * sum(own.size for own in jax.tree.leaves(params) if own.ndim == 2) - first.size)
+
+
+def scaling(found: Findings) -> None:
+    base = {"worlds": sized(8, 128), "slots": 16, "rollout length": 32}
+    sizes = {"base": base} | {name: base | {name: 10 * size} for name, size in base.items()}
+    loops = {}
+    for name, own in sizes.items():
+        ppo = {"rollout_length": own["rollout length"], "minibatch_size": sized(1024, 16384)}
+        loops[name] = Loop(crowd_trainer([0.5], own["worlds"], own["slots"], ppo=ppo))
+    seconds = race(dict(loops), rounds=3)
+    for name, loop in loops.items():
+        label = f"crowd at 50%: whole loop, {name if name == 'base' else f'10x {name}'}"
+        found.program(label, loop.program, seconds[name], loop.decisions[-1])
+        if name != "base":
+            memory = loop.program.peak_bytes / loops["base"].program.peak_bytes
+            found.ratio(f"Ten times the {name}: time", seconds[name] / seconds["base"], 11, most=True)
+            found.ratio(f"Ten times the {name}: memory", memory, 11, most=True)
+
+
+def arena_loop(found: Findings, trace: str | None = None) -> None:
+    loop = Loop(device_trainer(sized("arena", "arena_gpu")))
+    found.program("arena: whole loop", loop.program, race({"arena": loop})["arena"], loop.decisions[-1])
+    if trace:
+        with jax.profiler.trace(trace, create_perfetto_trace=True):
+            loop()

@@ -1,0 +1,59 @@
+"""The benchmark's command line."""
+
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+
+from benchmarks import commands, learner, peers, report
+from benchmarks.timing import Findings
+from jaxrl.config.runtime import describe_device
+from jaxrl.errors import suggest
+
+PARTS: dict[str, Callable[[Findings], None]] = {
+    "start": commands.start_up,
+    "arena": learner.arena_loop,
+    "update": learner.update_against_dense,
+    "ecosystem": learner.ecosystem_against_dense,
+    "occupancy": learner.loop_by_occupancy,
+    "limit": learner.share_of_the_limit,
+    "scaling": learner.scaling,
+    "memorax": peers.against_memorax,
+    "sb3": peers.against_sb3,
+}
+ON_REQUEST: dict[str, Callable[[Findings], None]] = {"solve": peers.time_to_solve_cartpole}
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command()
+def main(
+    only: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(PARTS | ON_REQUEST)}.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the JSON, the chart and the trace.")] = Path(
+        "runs/benchmark"
+    ),
+    trace: Annotated[bool, typer.Option("--trace", help="Write a profiler trace of one update of arena.")] = False,
+) -> None:
+    """Measure the trainer against the dense baseline, its peers and the machine's limit."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # some parts start trainers beside this process
+    parts = PARTS | ON_REQUEST | {"arena": partial(learner.arena_loop, trace=str(out / "trace") if trace else None)}
+    for name in set(only or ()) - parts.keys():
+        raise typer.BadParameter(f"there is no part '{name}'. {suggest(name, parts)}")
+    out.mkdir(parents=True, exist_ok=True)
+    found, device = Findings(), jax.devices()[0]
+    machine = {"device": describe_device(device), "jax": jax.__version__, "python": platform.python_version()}
+    print(*(f"{key} {value}" for key, value in machine.items()), sep=", ")
+    for name in dict.fromkeys([*(only or PARTS), *["arena"] * trace]):
+        started = time.perf_counter()
+        parts[name](found)
+        report.write(found, machine, out)
+        print(f"{name}: {time.perf_counter() - started:.0f} s", file=sys.stderr, flush=True)
+    report.show(found, with_targets=device.platform == "cpu")
+    print(f"Written to {out}")

@@ -1,0 +1,138 @@
+"""Other trainers at equal network and settings, where they are installed."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Generator
+from contextlib import closing
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import sb3
+from benchmarks.commands import SCRIPTS, environment, follow_run
+from benchmarks.rigs import Loop, device_trainer
+from benchmarks.timing import Findings, Program, race, sized
+
+Progress = Generator[tuple[float, float, float], None, None]  # seconds so far, seconds of this update, recent return
+_SB3_TARGETS = {(8, 128, 256, 4): 10, (64, 64, 1024, 2): 5}  # by worlds, ticks, minibatch and epochs
+_TIMED_UPDATES, _MOST_STEPS = 12, 300_000
+
+
+def against_sb3(found: Findings) -> None:
+    if not _is_installed(found, "sb3_contrib"):
+        return
+    for settings, target in _SB3_TARGETS.items():
+        worlds, ticks, minibatch, epochs = settings
+        name, seconds = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs", {}
+        for trainer, run in (("jaxrl", _ours), ("sb3-contrib", _theirs)):
+            updates = [own for _, own, _ in run(*settings, (_TIMED_UPDATES + 1) * worlds * ticks, 0)]
+            seconds[trainer] = float(np.median(updates[1:]))
+            found.program(f"CartPole-v1, {name}: {trainer}", None, seconds[trainer], worlds * ticks)
+        found.ratio(f"Against sb3-contrib, {name}", seconds["sb3-contrib"] / seconds["jaxrl"], target)
+
+
+def time_to_solve_cartpole(found: Findings) -> None:
+    """From the command, with a cold cache. sb3-contrib is stopped once it has had twice our time."""
+    if not _is_installed(found, "sb3_contrib"):
+        return
+    for seed in range(3):
+        with closing(_ours(8, 128, 256, 4, _MOST_STEPS, seed)) as run:
+            ours = next((seconds for seconds, _, recent in run if recent >= sb3.GOAL), np.inf)
+        with closing(_theirs(8, 128, 256, 4, _MOST_STEPS, seed)) as run:
+            for seconds, _, recent in run:
+                if recent >= sb3.GOAL or seconds > 2 * ours:
+                    break
+        found.ratio(f"CartPole-v1 to {sb3.GOAL}, seed {seed}: jaxrl", ours, unit=" s")
+        found.notes.append(f"CartPole-v1, seed {seed}: sb3-contrib was at {recent:.0f} after {seconds:.0f} s.")
+
+
+def against_memorax(found: Findings) -> None:
+    """On gymnax's CartPole. Its actor and critic are separate networks, so ours are too."""
+    if not (_is_installed(found, "memorax") and _is_installed(found, "gymnax")):
+        return
+    worlds, ticks, minibatch = sized(64, 4096), 64, sized(1024, 32768)
+    keys: dict[str, Any] = {"env.num_envs": worlds, "network.critic": "separate", "ppo.minibatch_size": minibatch}
+    ours = Loop(device_trainer({"env": "gymnax:CartPole-v1"}, **keys))
+    agent = _memorax_agent(worlds, ticks, worlds * ticks // minibatch)
+    start = agent.init(jax.random.key(0))
+    theirs = Program(jax.jit(lambda key, state: agent.train(key, state, worlds * ticks)[:2]), *start)
+    seconds = race({"jaxrl": ours, "memorax": lambda: theirs(*start)})
+    for name, program in (("jaxrl", ours.program), ("memorax", theirs)):
+        found.program(f"gymnax CartPole: {name}", program, seconds[name], worlds * ticks)
+    found.ratio("Against memorax, one agent, every slot alive", seconds["memorax"] / seconds["jaxrl"], 1.5)
+
+
+def _is_installed(found: Findings, module: str) -> bool:
+    if find_spec(module) is None:
+        found.notes.append(f"{module} is not installed, so it was not measured.")
+    return find_spec(module) is not None
+
+
+def _ours(*settings: int) -> Progress:
+    returns: list[float] = []
+    with tempfile.TemporaryDirectory() as cache, closing(follow_run(sb3.equal_keys(*settings), cache)) as lines:
+        for seconds, line in lines:
+            returns += [line["episode_return"]] * (line["episodes"] - len(returns))
+            yield (
+                seconds,
+                settings[0] * settings[1] / line["decisions_per_second"],
+                sum(returns[-sb3.EPISODES :]) / sb3.EPISODES,
+            )
+
+
+def _theirs(*settings: int) -> Progress:
+    command, started = [sys.executable, "-m", sb3.__name__, *map(str, settings)], time.perf_counter()
+    with subprocess.Popen(command, cwd=SCRIPTS, env=environment(), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stdout or ():
+                seconds, _, recent = map(float, line.split())
+                yield time.perf_counter() - started, seconds, recent
+        finally:
+            process.kill()
+
+
+class _FiveValues:
+    """gymnax's `step` as memorax expects it, with one flag for both kinds of ending."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.reset, self.action_space = env, env.reset, env.action_space
+
+    def step(self, *arguments: Any) -> tuple[Any, ...]:
+        obs, state, reward, terminated, truncated, _ = self._env.step(*arguments)
+        return obs, state, reward, terminated | truncated, {}
+
+
+def _memorax_agent(worlds: int, ticks: int, minibatches: int) -> Any:
+    import gymnax
+    import optax
+    from flax import linen
+    from memorax.algorithms import PPO, PPOConfig
+    from memorax.networks import MLP, RNN, FeatureExtractor, Network, heads
+
+    def network(last: Any) -> Any:
+        class Head(linen.Module):
+            loss = staticmethod(heads.VNetwork().loss)
+
+            @linen.compact
+            def __call__(self, x: jax.Array, **unused: Any) -> Any:
+                return last()(MLP(128)(x))
+
+        return Network(FeatureExtractor(observation_extractor=MLP(128)), RNN(linen.OptimizedLSTMCell(128)), Head())
+
+    env, params = gymnax.make("CartPole-v1")
+    sizes = {
+        "num_envs": worlds,
+        "num_eval_envs": 0,
+        "num_steps": ticks,
+        "num_minibatches": minibatches,
+        "update_epochs": 2,
+    }
+    loss = {"normalize_advantage": True, "clip_coef": 0.2, "clip_vloss": False, "ent_coef": 0.01, "vf_coef": 0.5}
+    config = PPOConfig(name="ppo", gamma=0.99, gae_lambda=0.95, **sizes, **loss)
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(2e-3))
+    actor, critic = network(lambda: heads.Categorical(2)), network(heads.VNetwork)
+    return PPO(config, _FiveValues(env), params, actor, critic, optimizer, optimizer)

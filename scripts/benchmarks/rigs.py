@@ -1,0 +1,84 @@
+"""Trainers set up for measuring, whole or in halves."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.crowd import Crowd
+from benchmarks.dense import DensePlayers, dense_learn
+from benchmarks.timing import Program
+from jaxrl.config.load import load_config
+from jaxrl.envs.registry import open_worlds
+from jaxrl.ppo.learn import learn
+from jaxrl.rollout import device
+from jaxrl.training.backends import DeviceTrainer, trainer_for
+from jaxrl.training.session import begin
+from jaxrl.training.trainer import Conditions, RunState
+
+
+def device_trainer(source: Any = None, env: Any = None, **keys: Any) -> DeviceTrainer:
+    config = load_config(source, keys)
+    with open_worlds(config, env) as worlds:
+        trainer = trainer_for(worlds, config)
+    assert isinstance(trainer, DeviceTrainer)
+    return trainer
+
+
+def crowd_trainer(occupancies: Sequence[float], worlds: int, slots: int = 24, **keys: Any) -> DeviceTrainer:
+    """Lesson n has occupancy n, so that one compiled program serves them all."""
+    lessons = [{"value": value, "until": {"progress": 1}} for value in occupancies]
+    return device_trainer({"env": {"num_envs": worlds, "params": {"occupancy": lessons}}}, Crowd(slots), **keys)
+
+
+def lesson(index: int) -> Conditions:
+    return Conditions(np.array([index], np.int32))
+
+
+class Loop:
+    """Calling it plays a rollout and learns from it. `decisions` lists how many each call has made."""
+
+    def __init__(self, trainer: DeviceTrainer, dense: bool = False, frozen: bool = False) -> None:
+        self._state, self.decisions = begin(trainer).state, list[int]()
+        hypers = trainer.hypers(trainer.config.total_steps if frozen else 0)  # by the end the rate is zero
+        self._inputs: tuple[Any, ...] = (
+            jax.device_put(hypers),
+            Conditions(np.zeros(len(trainer.config.env.params), np.int32)),
+        )
+        step = jax.jit(partial(_dense_step, trainer), donate_argnums=0) if dense else trainer.step
+        self.program, self._dense = Program(step, self._state, *self._inputs), dense
+
+    def __call__(self, conditions: Conditions | None = None) -> None:
+        self._state, *_, report = self.program(self._state, self._inputs[0], conditions or self._inputs[1])
+        counts = [report] if self._dense else [own["decisions"] for own in report.summary.groups.values()]
+        self.decisions.append(sum(map(int, counts)))
+
+
+def rollout_program(trainer: DeviceTrainer, state: RunState) -> Program:
+    def rollout(state: RunState, conditions: Conditions) -> Any:
+        play = state.ongoing.play.replace(worlds=state.ongoing.play.worlds.with_lessons(conditions.lessons))
+        length = trainer.config.ppo.rollout_length
+        return device.collect(trainer.worlds, trainer.players(state.weights), play, state.key, length)[1]
+
+    return Program(jax.jit(rollout), state, lesson(0))
+
+
+def update_program(
+    trainer: DeviceTrainer, state: RunState, trajectory: Any, dense_length: int | None = None
+) -> Program:
+    def update(state: RunState, trajectory: Any) -> Any:
+        rest = (state.learners, trajectory, state.ongoing.carry, trainer.hypers(0), state.key)
+        return dense_learn(trainer, dense_length, *rest) if dense_length else learn(trainer.models, trainer.ppo, *rest)
+
+    return Program(jax.jit(update), state, trajectory)
+
+
+def _dense_step(trainer: DeviceTrainer, state: RunState, hypers: Any, conditions: Conditions) -> Any:
+    key, play_key, learn_key = jax.random.split(state.key, 3)
+    players, length = DensePlayers(trainer.spec, trainer.models, state.weights), trainer.config.ppo.rollout_length
+    play, trajectory, _ = device.collect(trainer.worlds, players, state.ongoing.play, play_key, length)
+    learners, carry = dense_learn(trainer, length, state.learners, trajectory, state.ongoing.carry, hypers, learn_key)
+    decisions = sum(group.trained.sum() for group in trajectory.groups.values())
+    return RunState(key, learners, state.ongoing.replace(play=play, carry=carry)), decisions
