@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +42,19 @@ def describe_device(device: Any) -> str:
 
 def jit_for_once(function: Callable[..., Any]) -> Any:
     """For what runs once a run: on a CPU, optimising it would take far longer than running it."""
-    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-    return jax.jit(function, compiler_options=options)
+    return jax.jit(function, compiler_options=quick_compile_options())
+
+
+@cache
+def quick_compile_options() -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    older_emitters = {"xla_cpu_use_fusion_emitters": False}  # three times quicker again, where XLA still has them
+    with suppress(jax.errors.JaxRuntimeError):
+        jax.jit(lambda: None).lower().compile(older_emitters)
+        options |= older_emitters
+    return options
 
 
 def use_compilation_cache() -> None:

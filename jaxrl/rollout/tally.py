@@ -40,7 +40,8 @@ class Tally(struct.PyTreeNode):
             for name, group in spec.groups.items()
         }
         teams = (worlds, spec.num_teams)
-        return cls(groups, *(jnp.zeros(shape, jnp.float32) for shape in (teams, worlds, teams)), jnp.zeros(teams, bool))
+        team_return, stray_return, match_return = (jnp.zeros(shape, jnp.float32) for shape in (teams, worlds, teams))
+        return cls(groups, team_return, stray_return, match_return, jnp.zeros(teams, bool))
 
     def episode_return(self, group: str | None = None) -> jax.Array:
         """Summed over the episode's lives, or one group's, with each team's reward counted once."""

@@ -46,8 +46,7 @@ def ecosystem_against_dense(found: Findings) -> None:
     keys: dict[str, Any] = {"env.num_envs": sized(8, 256), "ppo.minibatch_size": sized(1024, 32768)}
     trainer = device_trainer({"env": "ecosystem"}, **keys)
     loops = {"packed": Loop(trainer, frozen=True), "dense": Loop(trainer, dense=True, frozen=True)}
-    # Three rollouts are about a year. The first year is the warm-up.
-    seconds = race({name: lambda loop=loop: [loop() for _ in range(3)] for name, loop in loops.items()}, rounds=1)
+    seconds = race({name: partial(_a_year, loop) for name, loop in loops.items()}, rounds=2)
     slots = sum(group.capacity for group in trainer.spec.groups.values()) * trainer.worlds.count
     for name, loop in loops.items():
         found.program(f"ecosystem: whole loop, {name}", loop.program, seconds[name] / 3, np.mean(loop.decisions[3:]))
@@ -55,6 +54,11 @@ def ecosystem_against_dense(found: Findings) -> None:
     found.ratio(
         f"Whole loop against dense, ecosystem at {occupancy:.0%} occupancy", seconds["dense"] / seconds["packed"], 3
     )
+
+
+def _a_year(loop: Loop) -> None:
+    for _ in range(3):
+        loop()
 
 
 def loop_by_occupancy(found: Findings) -> None:
@@ -97,7 +101,7 @@ def scaling(found: Findings) -> None:
     for name, own in sizes.items():
         ppo = {"rollout_length": own["rollout length"], "minibatch_size": sized(1024, 16384)}
         loops[name] = Loop(crowd_trainer([0.5], own["worlds"], own["slots"], ppo=ppo))
-    seconds = race(dict(loops), rounds=3)
+    seconds = race(loops, rounds=3)
     for name, loop in loops.items():
         label = f"crowd at 50%: whole loop, {name if name == 'base' else f'10x {name}'}"
         found.program(label, loop.program, seconds[name], loop.decisions[-1])

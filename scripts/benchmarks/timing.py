@@ -1,7 +1,7 @@
 """Timing compiled programs, and the record of what was found."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ class Findings:
         """The targets are for a CPU. With `most`, the target is an upper limit."""
         self.ratios.append({"what": what, "value": float(value), "target": target, "unit": unit, "at_most": most})
 
-    def program(self, name: str, program: "Program | None", seconds: float, decisions: float) -> None:
+    def program(self, name: str, program: "Program | None", seconds: float, decisions: Any) -> None:
         """`decisions` are those of living agents."""
         costs = {"compile_seconds": program and program.compile_seconds, "peak_bytes": program and program.peak_bytes}
         self.programs.append({"name": name, "seconds": seconds, "decisions_per_second": decisions / seconds, **costs})
@@ -45,7 +45,7 @@ class Program:
         return jax.block_until_ready(self._compiled(*arguments))
 
 
-def race(contenders: dict[Any, Callable[[], Any]], rounds: int = ROUNDS) -> dict[Any, float]:
+def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> dict[Any, float]:
     """Each one's median seconds after a warm-up. They take turns, so that a machine's moods touch all alike."""
     seconds: dict[Any, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):

@@ -41,14 +41,14 @@ def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str)
     for index, metric in enumerate(metrics):
         axes = figure.add_subplot(rows, columns, index + 1)
         styles = cycle(product(("-", "--", ":"), COLOURS))
-        lines = [_draw(axes, [runs[own] for own in folders], x, metric, *next(styles)) for folders in sets.values()]
+        handles = [_draw(axes, [runs[own] for own in folders], x, metric, *next(styles)) for folders in sets.values()]
         axes.set(xlabel=x.replace("_", " "), xlim=(0, None))
         axes.set_title(plain(metric), loc="left")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
         tidy(axes)
     labels = [plain(name + (f"  (mean and range of {len(own)} runs)" if own[1:] else "")) for name, own in sets.items()]
-    figure.legend(lines, [f" {label}" for label in labels], loc="outside lower center", frameon=False, fontsize=9)
+    figure.legend(handles, [f" {label}" for label in labels], loc="outside lower center", frameon=False, fontsize=9)
     return figure
 
 
@@ -93,7 +93,7 @@ def _usual_metrics(runs: dict[Path, Lines]) -> list[str]:
 def _draw(axes: Any, runs: list[Lines], x: str, metric: str, dashes: str, colour: str) -> Any:
     curves = [curve for lines in runs if (curve := _thinned(lines, x, metric)).size]
     places = np.unique(np.concatenate([curve[0] for curve in curves] or [[]]))
-    values = np.ma.masked_invalid([_sampled(places, *curve) for curve in curves] or [[]])
+    values = np.ma.masked_invalid([_sampled(places, *curve) for curve in curves] or [places])
     if len(curves) > 1:
         axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
     return axes.plot(places, values.mean(0), dashes, color=colour, marker="o" if len(places) == 1 else None)[0]
