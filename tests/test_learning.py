@@ -23,6 +23,13 @@ def test_memory_wins_the_arena():
     assert min(returns["lstm"]) - max(returns["none"]) > max(np.ptp(own) for own in returns.values())
 
 
+def test_bfloat16_learns_the_arena_as_well():
+    runs = [jaxrl.train(seed=seed, network={"precision": "bfloat16"}) for seed in SEEDS]
+    returns = [jaxrl.evaluate(run.dir, episodes=256)["episode_return"] for run in runs]
+    report("arena bfloat16", episode_return=returns)
+    assert min(returns) > 27
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_smax_wins_nine_in_ten_within_a_million_steps(seed):
     run = jaxrl.train("smax", seed=seed)

@@ -74,6 +74,9 @@ class NetworkConfig(Section):
     attends over what the living team-mates observe."""
     teammates: Count = 8
     """How many team-mates of each group a `team` critic attends over, at most. It is always told their number."""
+    precision: Annotated[Literal["float32", "bfloat16"], Word] = "float32"
+    """Of the hidden layers' matrix products; `bfloat16` is meant for accelerators. Weights and sums stay float32,
+    as do loaded and exported policies."""
     normalize_observations: bool = True
     """Scale Box observations by the running mean and variance of those that were decided on."""
     normalize_values: bool = True

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxrl.policy.layers import dense, kernel_gradient
+from jaxrl.policy.layers import dense, kernel_gradient, times
 
 Gates = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # state, projected input, projected output -> state
 # The scale and shift inside a tanh. `_KEEP` is sigmoid(x + 1), so that a cell begins by remembering.
@@ -55,7 +55,7 @@ class Cell(nnx.Module):
         """
         projected, kernel = self.project(inputs), self.recur[...]
         if reload is None:
-            state = self.gates(memory, projected, memory[..., : self.width] @ kernel)
+            state = self.gates(memory, projected, times(memory[..., : self.width], kernel))
             return state, state[..., : self.width]
         return _unroll(self.gates, kernel, projected, memory, reload)
 
@@ -72,7 +72,7 @@ def _unroll_forward(gates: Gates, kernel: jax.Array, projected: jax.Array, memor
     def step(state: jax.Array, now: tuple[jax.Array, ...]) -> Any:
         stored, reload, projected = now
         entering = jnp.where(reload[:, None], stored, state)
-        recurred = entering[:, :width] @ kernel
+        recurred = times(entering[:, :width], kernel)
         state = gates(entering, projected, recurred)
         return state, (state[:, :width], entering, recurred)
 
@@ -91,11 +91,11 @@ def _unroll_backward(gates: Gates, saved: Any, cotangent: Any) -> Any:
     def step(of_state: jax.Array, now: Any) -> Any:
         reload, arguments, of_output = now
         of_entering, of_projected, of_recurred = jax.vjp(gates, *arguments)[1](of_state + as_state(of_output))
-        of_state = jnp.where(reload[:, None], 0, of_entering + as_state(of_recurred @ kernel.T))
+        of_state = jnp.where(reload[:, None], 0, of_entering + as_state(times(of_recurred, kernel.T)))
         return of_state, (of_projected,) if gates is lstm_gates else (of_projected, of_recurred)  # an LSTM adds them
 
     _, of_sides = jax.lax.scan(step, of_last, (reload, arguments, of_outputs), reverse=True)
-    return kernel_gradient(arguments[0][..., :width], of_sides[-1]), of_sides[0], None, None
+    return kernel_gradient(arguments[0][..., :width], of_sides[-1], kernel.dtype), of_sides[0], None, None
 
 
 _unroll.defvjp(_unroll_forward, _unroll_backward)

@@ -58,7 +58,8 @@ class Model:
         return Weights(self._param_types, *jax.eval_shape(self._empty_moments))
 
     def network(self, weights: Weights) -> Network:
-        return nnx.merge(self._graph, weights.params)
+        is_halved = self.config.precision == "bfloat16"
+        return nnx.merge(self._graph, jax.tree.map_with_path(_halved, weights.params) if is_halved else weights.params)
 
     def blank_memory(self, batch: tuple[int, ...]) -> Memory:
         return Memory(*(jnp.zeros((*batch, size), jnp.float32) for size in self._memory_sizes))
@@ -108,6 +109,13 @@ class RandomModel(Model):
         layout, batch = self.group.actions, mask.shape[:-1]
         outputs = jnp.zeros((*batch, layout.mask_width + layout.continuous_size), jnp.float32)
         return Distribution.of(outputs, jnp.zeros(layout.continuous_size, jnp.float32), mask, layout), memory
+
+
+def _halved(path: Any, array: jax.Array) -> jax.Array:
+    """The hidden matrices. Outputs need their digits, and a user's own module chooses for itself."""
+    names = [part.key for part in path]
+    is_hidden = names[-1] in ("kernel", "recur") and not {"output", "module"}.intersection(names)
+    return array.astype(jnp.bfloat16) if is_hidden else array
 
 
 def build_models(spec: WorldSpec, config: Config) -> dict[str, Model]:

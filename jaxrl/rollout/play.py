@@ -20,7 +20,7 @@ from jaxrl.slots.faults import raise_first
 from jaxrl.slots.growth import grown
 from jaxrl.slots.spec import WorldSpec
 
-_STREAM = 1  # other worlds than training met with the same seed
+TRAINING_STREAM, _STREAM = 0, 1  # of seeds, so that these are other worlds than training met
 
 
 def play(

@@ -18,7 +18,7 @@ from jaxrl.storage.checkpoints import Checkpoint, open_given
 from jaxrl.storage.named import Arrays, from_named
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
-_NOT_IN_WEIGHTS = ("teammates", "initial_std")  # network keys that may change for trained weights
+_NOT_IN_WEIGHTS = ("teammates", "initial_std", "precision")  # network keys that may change for trained weights
 
 
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, Arrays]:
@@ -57,7 +57,7 @@ def rebuild(name: str, description: Mapping[str, Any], folders: Sequence[Path]) 
     network = stored_network(description)
     encoders = {part: relocate(encoder, folders) for part, encoder in network.encoders.items()}
     mates = {other: (1, width) for other, width in description["teammate_widths"].items()}
-    return Model(group, network.model_copy(update={"encoders": encoders}), mates)
+    return Model(group, network.model_copy(update={"encoders": encoders, "precision": "float32"}), mates)
 
 
 def weights_from(arrays: Arrays, models: Mapping[str, Model]) -> dict[str, Weights]:

@@ -11,6 +11,7 @@ from jaxrl.envs.registry import Worlds
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.rollout import device
 from jaxrl.rollout.host import HostCollector
+from jaxrl.rollout.play import TRAINING_STREAM
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.faults import Faults, Flags, policy_flags, raise_first
@@ -18,8 +19,6 @@ from jaxrl.slots.growth import grown
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.league import with_newcomers
 from jaxrl.training.trainer import PLAIN, Advance, Conditions, Ongoing, RunState, Trainer, split_key
-
-_STREAM = 0  # of the worlds' seeds; evaluation has another
 
 
 def trainer_for(worlds: Worlds, config: Config) -> Trainer:
@@ -74,7 +73,7 @@ class HostTrainer(Trainer):
 
     def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
         self.worlds.set_lessons(conditions.lessons.tolist())
-        self.worlds.start([self.config.seed, _STREAM, update])
+        self.worlds.start([self.config.seed, TRAINING_STREAM, update])
         return self._grown(None)
 
     def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:

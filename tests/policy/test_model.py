@@ -6,10 +6,13 @@ import pytest
 from flax import nnx
 from gymnasium import spaces
 
-from jaxrl.config.schema import NetworkConfig
+from jaxrl.config.schema import NetworkConfig, PPOConfig
 from jaxrl.policy.memory import Cell
 from jaxrl.policy.model import Model
+from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.optimizer import descend, init_optimizer
 from jaxrl.rollout.trajectory import Decision
+from jaxrl.slots.moments import Moments
 from jaxrl.slots.spec import GroupSpec
 
 OBS = spaces.Dict(
@@ -84,3 +87,35 @@ def test_the_gradient_through_rows_equals_that_of_single_steps(kind):
         return total
 
     chex.assert_trees_all_close(*(jax.jit(jax.grad(f, (0, 1)))(params, inputs) for f in (by_rows, by_steps)), atol=1e-5)
+
+
+def test_bfloat16_products_give_nearly_the_same_float32_gradients():
+    rng, gradients = np.random.default_rng(0), []
+    models = [Model(GROUP, NetworkConfig(hidden=16, precision=own)) for own in ("float32", "bfloat16")]
+    weights = jax.tree.map(lambda a: rng.uniform(-0.3, 0.3, a.shape).astype(a.dtype), models[0].weight_types())
+    weights = weights.replace(obs_moments={}, value_moments=Moments.empty((2,)))
+    now = jax.tree.map(lambda a: rng.random(a.shape).astype(a.dtype), Decision.zeros(models[0], (5, 3)))
+    for model in models:
+
+        def total(params, model=model):
+            return model.apply(weights.replace(params=params), now.obs, now.mask, now.memory, np.zeros((5, 3), bool))[
+                1
+            ].sum()
+
+        gradients.append(jax.jit(jax.grad(total))(weights.params))
+    chex.assert_trees_all_equal_dtypes(*gradients)
+    exact, halved = (np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(own)]) for own in gradients)
+    assert 0 < np.linalg.norm(halved - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def test_muon_evens_out_a_hidden_matrix_and_leaves_the_rest_to_adam():
+    grad = (np.random.default_rng(0).normal(size=(8, 32)) * np.logspace(0, -1.3, 8)[:, None]).astype(np.float32)
+    grads = {"hidden": {"kernel": grad, "bias": grad[0]}, "output": {"kernel": grad}}
+    params, hyper = jax.tree.map(np.zeros_like, grads), Hyper.at(0, PPOConfig(learning_rate=1))
+    adam, muon = (
+        jax.jit(descend, static_argnums=0)(kind, params, init_optimizer(params), grads, hyper, True)[0]
+        for kind in ("adam", "muon")
+    )
+    step = muon["hidden"].pop("kernel")
+    assert np.linalg.cond(step) < 2 < np.linalg.cond(grad) / 5 and (step * grad).sum() < 0
+    chex.assert_trees_all_close(muon, adam | {"hidden": {"bias": adam["hidden"]["bias"]}})
