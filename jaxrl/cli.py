@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import jaxrl
-from jaxrl.config.load import load_config, parse_overrides, to_yaml
+from jaxrl.config.load import load_config, parse_overrides, to_yaml, translation_notes
+from jaxrl.config.unity import UNITY
 from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code, users_traceback
 
 app = typer.Typer(
@@ -42,11 +43,34 @@ def train(
     settings: Settings = None,
     run_dir: Annotated[Path | None, typer.Option(help="The run's folder. [default: a new one in runs/]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest whole checkpoint.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Rename a run that is in the way, and start anew.")] = False,
+    run_id: Annotated[str | None, typer.Option(help="The run's folder is RESULTS_DIR/RUN_ID.")] = None,
+    results_dir: Annotated[str | None, typer.Option(help="For --run-id. [default: results]")] = None,
+    initialize_from: Annotated[str | None, typer.Option(metavar="RUN_ID", help="Start from its weights.")] = None,
+    inference: Annotated[bool, typer.Option("--inference", help="Play the run without learning.")] = False,
+    seed: Annotated[int, typer.Option(help="Sets seed.", show_default=False)] = -1,
+    num_envs: Annotated[int | None, typer.Option(help="Sets env.num_envs.")] = None,
+    env: Annotated[str | None, typer.Option(metavar="PATH", help="A Unity build: env.id=unity:PATH.")] = None,
+    no_graphics: Annotated[bool, typer.Option("--no-graphics", help="Sets unity.no_graphics.")] = False,
+    time_scale: Annotated[float | None, typer.Option(help="Sets unity.time_scale.")] = None,
+    base_port: Annotated[int | None, typer.Option(help="Sets unity.base_port.")] = None,
+    env_args: Annotated[list[str] | None, typer.Option(metavar="...", help="All that follows is the build's.")] = None,
 ) -> None:
     """Train a policy. With no arguments, train the built-in arena."""
+    from jaxrl.training.launch import launch
+
     config, overrides = _split(settings)
+    keys: dict[str, Any] = {
+        "seed": None if seed == -1 else seed,
+        "env.num_envs": num_envs,
+        "env.id": env and UNITY + env,
+    }
+    keys |= {"unity.no_graphics": no_graphics or None, "unity.time_scale": time_scale}
+    overrides |= _given(keys | {"unity.base_port": base_port, "unity.args": env_args or None})
+    switches = {name: True for name, on in [("resume", resume), ("force", force), ("inference", inference)] if on}
+    names = _given({"run_id": run_id, "results_dir": results_dir, "initialize_from": initialize_from})
     try:
-        jaxrl.train(config, run_dir=run_dir, resume=resume, **overrides)
+        launch(config, overrides, run_dir, switches | names)
     except KeyboardInterrupt as stop:
         print(stop if isinstance(stop, Interrupted) else "Stopped at once, without saving.", file=sys.stderr)
         sys.exit(1)
@@ -60,7 +84,8 @@ def check(
     """Run the environment briefly against the contract, and explain what is wrong."""
     config, overrides = _split(settings)
     if print_config:
-        print(to_yaml(load_config(config, overrides)), end="")
+        resolved = load_config(config, overrides)
+        print(*(f"# {note}\n" for note in translation_notes(resolved)), to_yaml(resolved), sep="", end="")
     else:
         jaxrl.check(config, **overrides)
 
@@ -126,7 +151,7 @@ def plot(
 def export(
     run_dir: RunDir,
     output: Output,
-    format: Annotated[str | None, typer.Option(help="onnx, stablehlo or safetensors. [default: the suffix]")] = None,
+    format: Annotated[str | None, typer.Option(help="onnx, unity, stablehlo or safetensors.")] = None,
     group: Annotated[str | None, typer.Option(help="Whose policy, if the run has several groups.")] = None,
     best: Best = False,
     trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the policy's own encoders.")] = False,
@@ -140,7 +165,7 @@ def main(arguments: list[str] | None = None) -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no failure
     try:
-        app(arguments, prog_name="jaxrl")
+        app(_with_env_args(sys.argv[1:] if arguments is None else arguments), prog_name="jaxrl")
     except JaxrlError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
@@ -149,6 +174,16 @@ def main(arguments: list[str] | None = None) -> None:
             raise
         print(users_traceback(error), end="", file=sys.stderr)
         sys.exit(1)
+
+
+def _with_env_args(arguments: list[str]) -> list[str]:
+    """As for `mlagents-learn`, that option takes the whole rest of the line."""
+    place = [*arguments, "--env-args"].index("--env-args")
+    return arguments[:place] + [f"--env-args={word}" for word in arguments[place + 1 :]]
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:

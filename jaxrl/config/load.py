@@ -7,17 +7,21 @@ from typing import Any
 
 from jaxrl.config import yaml_text
 from jaxrl.config.lessons import Lesson
+from jaxrl.config.mlagents.read import read_stock
+from jaxrl.config.mlagents.translate import notes, translate, translate_origins
 from jaxrl.config.references import pin
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
+from jaxrl.config.unity import pin_build
 from jaxrl.config.validate import validate
-from jaxrl.config.values import flatten
+from jaxrl.config.values import flatten, merged
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 NOT_SAVED = "Python object, not saved: "
+_SAMPLERS = ("env", "params")  # one replaces another whole
 _SHORT_FORMS = {"env": "env.id", "self_play": "self_play.enabled"}
 # The wheel carries the repository's configs/ folder as shipped/.
 _IN_WHEEL = Path(__file__).with_name("shipped")
@@ -36,13 +40,25 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         folders.insert(0, path.parent)
     if not isinstance(data, Mapping | None):
         raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
+    if stock := read_stock(data or {}, origins):
+        data, origins, folders = translate(stock), translate_origins(origins), folders[::-1]
     base = _pin_files(_nest(data or {}), folders)
     changes = _pin_files(_nest(overrides or {}), folders[::-1])
     if isinstance(changes.get("self_play"), Mapping):  # as in a file, any of its keys turns it on
         changes["self_play"] = {"enabled": True, **changes["self_play"]}
-    for key in flatten(changes):
+    changed = flatten(changes)
+    for key in changed:
         origins.pop(tuple(key.split(".")), None)
-    return validate(_merge(base, changes), origins)
+    if "ppo.rollout_length" in changed:  # or it would be set anew
+        changes = merged({"unity": {"buffer_size": None}}, changes)
+    config = validate(merged(base, changes, _SAMPLERS), origins)
+    config._stock = stock
+    return config
+
+
+def translation_notes(config: Config) -> list[str]:
+    """Where a config that came from ML-Agents is not followed exactly."""
+    return [f"Note: {line}" for line in notes(config.stock)] if config.stock else []
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -105,17 +121,8 @@ def _nest(data: Mapping[Any, Any]) -> dict[str, Any]:
         is_short = key in _SHORT_FORMS and isinstance(value, str | bool)
         for part in reversed((_SHORT_FORMS[key] if is_short else str(key)).split(".")):
             value = {part: value}
-        nested = _merge(nested, value)
+        nested = merged(nested, value, _SAMPLERS)
     return nested
-
-
-def _merge(base: Mapping[str, Any], changes: Mapping[str, Any], path: KeyPath = ()) -> dict[str, Any]:
-    """Sections merge key by key. One sampler in `env.params` replaces another whole."""
-    merged = dict(base)
-    for key, value in changes.items():
-        both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merge(merged[key], value, (*path, key)) if both_sections and path != ("env", "params") else value
-    return merged
 
 
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
@@ -125,4 +132,6 @@ def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
         return str(next((own.resolve() for own in found if own.exists()), value))
     if isinstance(value, Mapping) and path != ("env", "kwargs"):
         return {key: _pin_files(item, folders, (*path, key)) for key, item in value.items()}
-    return pin(value, folders) if path == ("env", "id") or "encoders" in path else value
+    if path == ("env", "id"):
+        return pin(pin_build(value, folders), folders)
+    return pin(value, folders) if "encoders" in path else value

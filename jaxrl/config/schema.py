@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from jaxrl.config.lessons import Lessons
 from jaxrl.config.section import Section
+from jaxrl.config.unity import UNITY, UnityConfig
 from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, Whole, Word, flatten
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
@@ -28,14 +29,14 @@ Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if
 class EnvConfig(Section):
     id: str = "arena"
     """The world: `arena`, `ecosystem`, `walk`, `FILE.py:factory`, `package.module:factory`, `gymnasium:ID`,
-    `pettingzoo:ID`, `jaxmarl:NAME` or `gymnax:ID`."""
+    `pettingzoo:ID`, `jaxmarl:NAME`, `gymnax:ID`, `unity:PATH` or `unity:editor`."""
     kwargs: Annotated[dict[str, Any], Named] = {}
     """Keyword arguments for the world's factory."""
     params: Annotated[dict[str, Lessons], Named] = {}
     """Named numbers that reach the world as it runs. Each is a constant, a sampler such as `{uniform: [0, 2]}`,
     or a list of lessons."""
     num_envs: Count = 64
-    """How many worlds run side by side."""
+    """How many worlds run side by side. For Unity it is the number of builds, and 1 unless it is set."""
     capacity: Count | None = None
     """For a Python environment: the most agents that a world may hold at once. Unset, it is inferred and
     grows when more appear, at the price of a rare recompilation."""
@@ -44,9 +45,9 @@ class EnvConfig(Section):
     worker_timeout: Positive = 60
     """A worker that takes longer than this many seconds over a tick is restarted."""
     max_restarts: Whole = 10
-    """The run saves and stops when workers need more restarts than this within an hour."""
+    """The run saves and stops when workers or Unity builds need more restarts than this within an hour."""
     max_episode_ticks: Count | None = None
-    """Truncates an episode after this many ticks, for a world that may never end."""
+    """Truncates an episode after this many ticks, for a world that may never end. A Unity scene is reset whole."""
     shared_reward: bool = False
     """The per-agent reward is really the team's: its mean over the members becomes the team reward, which
     a member goes on earning after its death."""
@@ -57,10 +58,16 @@ class EnvConfig(Section):
     """What to do when a mask forbids every action of a branch: stop, or allow them all and count it in
     the metric `empty_masks`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_scene(cls, value: Any) -> Any:
+        is_unity = isinstance(value, dict) and str(value.get("id")).startswith(UNITY)
+        return {"num_envs": 1} | value if is_unity else value
+
 
 class NetworkConfig(Section):
     hidden: Count = 128
-    """The width of every layer, and of the memory."""
+    """The width of every layer."""
     layers: Whole = 1
     """How many dense layers come before the memory. With 0 it reads the encoded observation directly."""
     encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
@@ -68,6 +75,8 @@ class NetworkConfig(Section):
     wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
     memory: Annotated[Literal["lstm", "gru", "none"], Word] = "lstm"
     """What an agent remembers with, from its birth to its end."""
+    memory_units: Count | None = None
+    """The width of the memory. `null` is `hidden`."""
     critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
     """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
     `world_state` is separate and also reads the environment's `world_state`. `team` is separate and also
@@ -110,6 +119,8 @@ class PPOConfig(Section):
     """How far an action's probability ratio may move from 1 before its gradient stops."""
     clip_schedule: Schedule = "constant"
     """As `learning_rate_schedule`, for `clip`."""
+    final_clip: NonNegative = 0
+    """Where a falling `clip` ends."""
     entropy_coef: NonNegative = 0.01
     """The weight of the bonus for keeping actions varied."""
     entropy_coef_schedule: Schedule = "constant"
@@ -189,8 +200,15 @@ class Config(Section):
     groups: Annotated[dict[str, GroupConfig], Named] = {}
     self_play: SelfPlayConfig = SelfPlayConfig(enabled=False)
     checkpoint: CheckpointConfig = CheckpointConfig()
+    unity: UnityConfig = UnityConfig()
 
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written
+    _stock: Any = PrivateAttr(None)
+
+    @property
+    def stock(self) -> Any:
+        """The trainer config of ML-Agents that this was translated from, if any."""
+        return self._stock
 
     @property
     def best_by(self) -> str:

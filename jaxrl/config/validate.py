@@ -1,7 +1,7 @@
 """Validation against the schema, with each mistake worded in one line that says where it is."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -24,34 +24,45 @@ def validate(data: Mapping[str, Any], origins: Mapping[KeyPath, str]) -> Config:
             prefix = ("groups", name)
             config.for_group(name)
             if "rollout_length" in group.ppo:
-                where = _where((*prefix, "ppo", "rollout_length"), origins)
-                raise ConfigError(f"{where}all groups share one rollout, so set ppo.rollout_length at the top.")
+                origin = where((*prefix, "ppo", "rollout_length"), origins)
+                raise ConfigError(f"{origin}all groups share one rollout, so set ppo.rollout_length at the top.")
     except ValidationError as error:
-        mistakes = [_describe(mistake, prefix, origins) for mistake in error.errors()[:_MOST_SHOWN]]
-        raise ConfigError("\n".join(mistakes)) from None
+        raise explained(error, prefix, origins, _suggest_key) from None
     config._origins.update(origins)
     return config
 
 
+def explained(
+    error: ValidationError, prefix: KeyPath, origins: Mapping[KeyPath, str], suggest_key: Callable[[KeyPath], str]
+) -> ConfigError:
+    return ConfigError("\n".join(_describe(own, prefix, origins, suggest_key) for own in error.errors()[:_MOST_SHOWN]))
+
+
 def mistake_at(config: Config, path: KeyPath, message: str) -> ConfigError:
     """An error about a key whose mistake only shows later, such as a group that the world does not have."""
-    return ConfigError(_where(path, config._origins) + message)
+    return ConfigError(where(path, config._origins) + message)
 
 
-def _where(path: KeyPath, origins: Mapping[KeyPath, str]) -> str:
+def where(path: KeyPath, origins: Mapping[KeyPath, str]) -> str:
     origin = origins.get(path) or origins.get((".".join(path),))
     if path[:2] == ("env", "params"):  # inside a list, only the name has a line
         origin = origin or origins.get(path[:3])
+    if path[:1] in (("environment_parameters",), ("parameter_randomization",)):  # short forms have fewer levels
+        origin = origin or origins.get(path[:2])
     return f"{origin}: " if origin else ""
 
 
-def _describe(mistake: Mapping[str, Any], prefix: KeyPath, origins: Mapping[KeyPath, str]) -> str:
+def _describe(
+    mistake: Mapping[str, Any], prefix: KeyPath, origins: Mapping[KeyPath, str], suggest_key: Callable[[KeyPath], str]
+) -> str:
     local = tuple(str(part) for part in mistake["loc"])
     path = prefix + local
     key, value = ".".join(path), repr(mistake["input"])[:60]
     match mistake["type"]:
         case "extra_forbidden" | "invalid_key":
-            problem = f"unknown key '{key}'. {_suggest_key(local)}"
+            problem = f"unknown key '{key}'. {suggest_key(local)}"
+        case "missing":
+            problem = f"{key} is missing."
         case "literal_error":
             options = re.findall(r"'(\w+)'", mistake["ctx"]["expected"])
             problem = f"{key} cannot be {value}. {suggest(mistake['input'], options)}"
@@ -60,7 +71,7 @@ def _describe(mistake: Mapping[str, Any], prefix: KeyPath, origins: Mapping[KeyP
         case _:
             rule = re.sub(r"^(Input |Value error, )", "", mistake["msg"]).split(",")[0]
             problem = f"{key} {rule}, but it is {value}."
-    return _where(path, origins) + problem
+    return where(path, origins) + problem
 
 
 def _suggest_key(path: KeyPath) -> str:

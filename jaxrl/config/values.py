@@ -35,6 +35,16 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Fraction = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(_number)]
 
 
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any], whole_in: tuple[str, ...] = ("",)) -> dict[str, Any]:
+    """Sections merge key by key, except that the entries of the section at `whole_in` replace each other whole."""
+    result = dict(base)
+    for key, value in changes.items():
+        if whole_in and isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
+            value = merged(result[key], value, whole_in[1:] if key == whole_in[0] else ("",))
+        result[key] = value
+    return result
+
+
 def flatten(data: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}

@@ -1,18 +1,20 @@
 """Measuring a trained policy in fresh worlds."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxrl.deploy.replay import TICK_CAP, checked_count, replaying
 from jaxrl.deploy.scoring import Scorer
+from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.registry import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.rollout.play import play
 from jaxrl.rollout.players import Players
-from jaxrl.rollout.summary import Metrics
+from jaxrl.rollout.summary import Metrics, with_stats
 from jaxrl.slots.spec import WorldSpec
 
+PlayersFor = Callable[[WorldSpec], Players]
 DEFAULT_EPISODES = 100
 _ROLLOUT_LENGTH = 32
 
@@ -48,16 +50,22 @@ def evaluate(
         return score(replay.worlds, replay.players_for, replay.config.seed, wanted, lives is not None)
 
 
-def score(
-    worlds: Worlds,
-    players_for: Callable[[WorldSpec], Players],
-    seed: int,
-    wanted: int,
-    by_lives: bool,
-) -> Metrics:
-    scorer = Scorer(worlds.count, wanted, by_lives, seed)
-    for trajectory, sums in play(worlds, players_for, seed, _ROLLOUT_LENGTH):
-        scorer.add(trajectory, sums)
-        if scorer.finished or (by_lives and scorer.idle_ticks > TICK_CAP):  # no one may ever be born again
-            break
-    return scorer.result()
+def rounds(run_dir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Iterator[Metrics]:
+    """Play on without end, and give the figures of a hundred lives at a time."""
+    with replaying(run_dir, None, overrides, DEFAULT_EPISODES) as replay:
+        yield from _scores(replay.worlds, replay.players_for, replay.config.seed, DEFAULT_EPISODES, by_lives=True)
+
+
+def score(worlds: Worlds, players_for: PlayersFor, seed: int, wanted: int, by_lives: bool) -> Metrics:
+    return next(_scores(worlds, players_for, seed, wanted, by_lives))
+
+
+def _scores(worlds: Worlds, players_for: PlayersFor, seed: int, wanted: int, by_lives: bool) -> Iterator[Metrics]:
+    rollouts = play(worlds, players_for, seed, _ROLLOUT_LENGTH)
+    while True:
+        scorer = Scorer(worlds.count, wanted, by_lives, seed, worlds.spec.parties)
+        for trajectory, sums in rollouts:
+            scorer.add(trajectory, sums)
+            if scorer.finished or (by_lives and scorer.idle_ticks > TICK_CAP):  # no one may ever be born again
+                break
+        yield with_stats(scorer.result(), worlds.take_stats() if isinstance(worlds, HostWorlds) else {})

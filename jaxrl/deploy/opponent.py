@@ -34,6 +34,8 @@ class Opponent:
                 self._models[name] = model
         # Where the worlds divide evenly among the sides, no side gets more episodes by chance.
         sides = np.arange(worlds) % spec.num_teams if worlds % spec.num_teams == 0 else np.array(ANY)
+        if spec.parties:  # the two parties of a match have to agree on it
+            sides = np.array(0)
         self._rivals = Rivals(jax.device_put(pool), np.array([0, 1], np.float32), sides.astype(np.int32))
 
     def joins(self, players: Players) -> Players:

@@ -1,7 +1,7 @@
 """Which episodes and lives an evaluation counts.
 
 Taking the first N to finish would favour short ones. So each world's quota is fixed beforehand, and it is
-filled by the first to begin, however long they then take.
+filled by the first to begin, however long they then take. Worlds that hold parties share one quota.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.deploy.ordinals import ByParty, ByWorld
 from jaxrl.rollout.matches import results
 from jaxrl.rollout.summary import Metrics, named_groups, with_stats
 from jaxrl.rollout.tally import Tally
@@ -21,12 +22,12 @@ Columns = dict[Any, Any]  # of arrays
 class Scorer:
     """Counts `wanted` episodes with all their lives or, `by_lives`, that many lives."""
 
-    def __init__(self, worlds: int, wanted: int, by_lives: bool, seed: int) -> None:
-        self._by_lives = by_lives
+    def __init__(self, worlds: int, wanted: int, by_lives: bool, seed: int, parties: bool = False) -> None:
+        self._by_lives, worlds = by_lives, 1 if parties else worlds
+        self._ordinals = ByParty() if parties else ByWorld(worlds)
         self._quota = wanted // worlds + (np.arange(worlds) < wanted % worlds)
         self._enrolled: dict[str, np.ndarray] = {}  # [world, slot] the slot's present life counts
         self._lives_begun = np.zeros(worlds, int)
-        self._episodes_ended = np.zeros(worlds, int)
         self._lives: dict[str, list[Columns]] = {}  # by group, then by rollout
         self._episodes: list[Columns] = []
         self._matches: list[Columns] = []
@@ -35,14 +36,13 @@ class Scorer:
 
     @property
     def finished(self) -> bool:
-        progress = self._lives_begun if self._by_lives else self._episodes_ended
+        progress = self._lives_begun if self._by_lives else self._ordinals.ended
         return bool((progress >= self._quota).all()) and not any(own.any() for own in self._enrolled.values())
 
     def add(self, trajectory: Trajectory, sums: Tally) -> None:
         ours = jax.jit(_events)(trajectory)
-        (born, outcomes), world, sums = jax.device_get((ours, trajectory.world, sums))
-        ordinal = self._episodes_ended + np.cumsum(world.done, axis=0) - world.done  # of each tick's episode
-        self._episodes_ended += world.done.sum(0)
+        (born, outcomes, births), world, sums = jax.device_get((ours, trajectory.world, sums))
+        ordinal = self._ordinals.number(world.done, births, np.any([own.any(-1) for own in born.values()], axis=0))
         counted = self._count_lives(born, {name: outcomes[name].ended for name in born}, ordinal)
         for name, where in counted.items():
             tally, capped = sums.groups[name], outcomes[name].truncated & world.timed_out[..., None]
@@ -50,11 +50,11 @@ class Scorer:
             self._lives.setdefault(name, []).append({key: values[where] for key, values in lives.items()})
         episodes: Columns = {"ordinal": ordinal, "in_quota": ordinal < self._quota, "capped": world.timed_out}
         episodes |= {("return", name): sums.episode_return(name) for name in [None, *born]}
-        episodes |= {
-            ("absent", name): ~own.teams.any(-1) & bool(trajectory.matchups) for name, own in sums.groups.items()
-        }
+        present = {name: np.asarray(trajectory.own_episodes([own.teams])) for name, own in sums.groups.items()}
+        episodes |= {("absent", name): ~own for name, own in present.items()}
         episodes |= {("stat", name): values for name, values in world.stats.items()}
-        self._episodes.append({key: values[world.done] for key, values in episodes.items()})
+        over = np.any(list(present.values()), axis=0) if trajectory.parties else world.done
+        self._episodes.append({key: values[over] for key, values in episodes.items()})
         if trajectory.matchups:
             ended, result = jax.device_get(jax.jit(results)(trajectory, sums))
             counted = ended & (self._by_lives | episodes["in_quota"])
@@ -63,7 +63,7 @@ class Scorer:
     def result(self) -> Metrics:
         episodes = _joined(self._episodes)
         # Counting lives, the episodes are as many of each world's first as all worlds have finished.
-        kept = episodes["ordinal"] < self._episodes_ended.min() if self._by_lives else episodes["in_quota"]
+        kept = episodes["ordinal"] < self._ordinals.ended.min() if self._by_lives else episodes["in_quota"]
         episodes = {key: values[kept] for key, values in episodes.items()}
         everyone = _joined([part for parts in self._lives.values() for part in parts])
         capped = (everyone if self._by_lives else episodes)["capped"]
@@ -94,17 +94,19 @@ class Scorer:
 
     def _admit(self, born: np.ndarray) -> np.ndarray:
         """As many of this tick's newborn as each quota has room for, drawn by lot and not by slot."""
+        shape, born = born.shape, born.reshape(len(self._quota), -1)
         places = np.where(born, self._rng.random(born.shape), 2).argsort(axis=1).argsort(axis=1)
         admitted = born & (places < (self._quota - self._lives_begun)[:, None])
         self._lives_begun += admitted.sum(axis=1)
-        return admitted
+        return admitted.reshape(shape)
 
 
-def _events(trajectory: Trajectory) -> tuple[Columns, Columns]:
+def _events(trajectory: Trajectory) -> tuple[Columns, Columns, jax.Array]:
+    """The births and outcomes on the policy's side, and `[time, world]` where anyone is born."""
     groups = trajectory.own_side().groups
-    return {name: own.presence.born for name, own in groups.items()}, {
-        name: own.outcome for name, own in groups.items()
-    }
+    births = jax.numpy.stack([own.presence.born.any(-1) for own in trajectory.groups.values()]).any(0)
+    born = {name: own.presence.born for name, own in groups.items()}
+    return born, {name: own.outcome for name, own in groups.items()}, births
 
 
 def _joined(parts: list[Columns]) -> Columns:

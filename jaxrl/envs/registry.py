@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from jaxrl.config.load import NOT_SAVED, Source, load_config
 from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
+from jaxrl.config.unity import UNITY
 from jaxrl.config.validate import mistake_at
 from jaxrl.envs import gymnax, jaxmarl
 from jaxrl.envs.ecosystem import Ecosystem
@@ -23,7 +24,7 @@ from jaxrl.envs.jax_worlds import JaxWorlds
 from jaxrl.envs.naming import Spaces
 from jaxrl.envs.team_arena import arena
 from jaxrl.envs.walk import Walk
-from jaxrl.errors import ConfigError, ContractError, suggest, users_code
+from jaxrl.errors import ConfigError, ContractError, import_extra, suggest, users_code
 from jaxrl.slots.contract import SlotEnv
 
 Worlds = JaxWorlds | HostWorlds
@@ -56,6 +57,11 @@ def open_worlds(
     `known` holds the groups of a stored run. A host world keeps their names, even for those that appear late.
     `rendered` asks a Python environment for pictures, if its factory takes a `render_mode`.
     """
+    if env is None and config.env.id.startswith(UNITY):
+        unity = import_extra("jaxrl.envs.unity.opening", "grpcio protobuf onnx onnxruntime")
+        with closing(unity.open_scenes(config, known or {})) as scenes:
+            yield scenes
+        return
     try:
         given = _find(config.env.id) if env is None else env
     except ConfigError as error:
@@ -142,11 +148,11 @@ def _find(env_id: str) -> Any:
     if env_id.endswith(".py"):
         raise ConfigError(f"env.id needs the factory's name too, as in {env_id}:make")
     if not name:
-        options = [*BUILT_IN, *(f"{library}:{env_id}" for library in LIBRARIES), "FILE.py:factory"]
+        options = [*BUILT_IN, *(f"{library}:{env_id}" for library in LIBRARIES), "unity:PATH", "FILE.py:factory"]
         advice = suggest(env_id, BUILT_IN)
         advice = advice if advice.endswith("?") else f"Choose from: {', '.join(options)}."
         raise ConfigError(f"there is no environment '{env_id}'. {advice}")
-    return resolve(env_id, LIBRARIES)
+    return resolve(env_id, [*LIBRARIES, "unity"])
 
 
 def _call(factory: Callable[..., Any], config: Config) -> Any:

@@ -11,7 +11,7 @@ from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.policy.normalize import normalize
 from jaxrl.slots.moments import Moments
-from jaxrl.slots.spaces import choices_of, shape_of, size_of
+from jaxrl.slots.spaces import PaddedEntities, choices_of, shape_of, size_of
 from jaxrl.slots.spec import GroupSpec
 
 MLP, CNN, EMBEDDING, ATTENTION = BUILT_IN = ("mlp", "cnn", "embedding", "attention")
@@ -80,7 +80,7 @@ def plan_inputs(group: GroupSpec, config: NetworkConfig) -> dict[str, Input]:
             raise ConfigError(f"network.encoders: group '{group.name}' has no '{name}'. {suggest(name, group.inputs)}")
     inputs = {}
     for name, space in group.inputs.items():
-        natural = ATTENTION if name in group.sequences else _natural_encoder(space)
+        natural = ATTENTION if name in group.sequences or isinstance(space, PaddedEntities) else _natural_encoder(space)
         encoder = config.encoders.get(name, natural)
         if ":" not in encoder:
             encoder = _checked(encoder.lower(), name, space, is_sequence=name in group.sequences)

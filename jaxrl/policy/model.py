@@ -129,7 +129,7 @@ def _build(spec: WorldSpec, name: str, config: NetworkConfig) -> Model:
     mates = {
         other: (min(config.teammates, max(group.capacity - (other == name), 1)), teammates.seen_width(group))
         for other, group in spec.groups.items()
-        if config.critic == "team"
+        if config.critic == "team" and (other == name or not spec.parties)  # a scene's groups may come at any time
     }
     if mates and all(width == 1 for _, width in mates.values()):
         raise ConfigError(

@@ -31,9 +31,10 @@ class Tower(nnx.Module):
 
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.encoder = Encoder(inputs, config, rngs)
-        self.cell = Cell(config.memory, self.encoder.size, config.hidden, rngs) if config.memory in CELLS else None
+        width = config.memory_units or config.hidden
+        self.cell = Cell(config.memory, self.encoder.size, width, rngs) if config.memory in CELLS else None
         self.memory_size = self.cell.size if self.cell else 0
-        self.size = config.hidden if self.cell else self.encoder.size
+        self.size = max(width, config.hidden if config.layers else 0) if self.cell else self.encoder.size
 
     def __call__(self, obs: Obs, memory: jax.Array, reload: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         features = self.encoder(obs)
@@ -41,7 +42,10 @@ class Tower(nnx.Module):
             return memory, features
         memory, recalled = self.cell(features, memory, reload)
         # The sum lets what is in plain sight bypass the memory, which then only has to learn what is not.
-        return memory, features + recalled if self.encoder.layers else recalled
+        return memory, self._widened(features) + self._widened(recalled) if self.encoder.layers else recalled
+
+    def _widened(self, x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, self.size - x.shape[-1])]) if x.shape[-1] < self.size else x
 
 
 class Head(nnx.Module):

@@ -25,11 +25,12 @@ class Hyper(struct.PyTreeNode):
 
         Progress comes from Python's integers, so a step count past 2**31 needs no 64-bit mode.
         """
+        final_clip = min(config.final_clip, config.clip)
         values = {
             "learning_rate": config.learning_rate * _remaining(config.learning_rate_schedule, progress),
             "gamma": config.gamma,
             "gae_lambda": config.gae_lambda,
-            "clip": config.clip * _remaining(config.clip_schedule, progress),
+            "clip": final_clip + (config.clip - final_clip) * _remaining(config.clip_schedule, progress),
             "entropy_coef": config.entropy_coef * _remaining(config.entropy_coef_schedule, progress),
             "value_coef": config.value_coef,
             "max_grad_norm": config.max_grad_norm or math.inf,

@@ -16,7 +16,7 @@ from jaxrl.rollout.players import Players, Question
 from jaxrl.rollout.rivals import Matchup
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
 from jaxrl.slots.faults import diverged
-from jaxrl.slots.growth import grown
+from jaxrl.slots.growth import grown, transplant
 from jaxrl.slots.spec import WorldSpec
 
 
@@ -25,7 +25,6 @@ class HostCollector:
 
     def __init__(self, worlds: HostWorlds, length: int) -> None:
         self._worlds, self._length = worlds, length
-        self._rows = [slice(lane.start, lane.stop) for lane in worlds.lanes]
         self._spec: WorldSpec | None = None
         self._stored: dict[str, Stored] = {}
         self._record = Record(length)
@@ -39,7 +38,7 @@ class HostCollector:
                 if time > 0:
                     lost = self._worlds.receive(lane)
                     if self._worlds.spec is not self._spec:
-                        self._adopt(players_for, key)
+                        self._matchups = transplant(self._matchups, self._adopt(players_for, key))
                     self._finish_tick(time - 1, lane, lost)
                 if time < self._length:
                     self._start_tick(time, lane)
@@ -49,7 +48,7 @@ class HostCollector:
         worlds = self._worlds
         self._players = players = players_for(worlds.spec)
         if worlds.spec is not self._spec:
-            self._spec = worlds.spec
+            self._spec, self._rows = worlds.spec, [slice(lane.start, lane.stop) for lane in worlds.lanes]
             self._steps = HostSteps(players, self._length, worlds.count)
             self._stored = jax.device_put(grown(self._stored, jax.eval_shape(self._steps.blank)))
             self._record.fit(worlds.exchange)
@@ -60,9 +59,7 @@ class HostCollector:
 
     def _follow_on(self, drawn: Matchup | None) -> None:
         """The episodes that are under way keep their matchups."""
-        if drawn and self._matchups:
-            drawn.side[0], drawn.opponent[0] = self._matchups.side[-1], self._matchups.opponent[-1]
-        self._matchups = drawn
+        self._matchups = transplant(jax.tree.map(lambda array: array[-1:], self._matchups), drawn)
 
     def _start_tick(self, time: int, lane: int) -> None:
         rows, exchange = self._rows[lane], self._lanes[lane]
@@ -116,4 +113,4 @@ class HostCollector:
             )
             for name, fields in recorded.items()
         }
-        return Trajectory(groups, world, matchups)
+        return Trajectory(groups, world, matchups, self._worlds.spec.parties)

@@ -13,7 +13,8 @@ def results(trajectory: Trajectory, sums: Tally) -> tuple[jax.Array, jax.Array]:
     """`[time, world]`: where a match of the latest policy's side ended, and its result from 0 to 1.
 
     A declared result stands. Failing that it is the reverse of the others' best, and if no one has declared
-    any, the larger return wins.
+    any, the larger return wins. Among parties, a match is known only from the opponent's world, which holds
+    the policy that it was against, and only if a result is declared there.
     """
     assert trajectory.matchups is not None
     world, side = trajectory.world, trajectory.matchups.side[..., None]
@@ -23,6 +24,8 @@ def results(trajectory: Trajectory, sums: Tally) -> tuple[jax.Array, jax.Array]:
         return of_own_team(per_team, side)[..., 0]
 
     by_others = 1 - jnp.nanmax(jnp.where(is_other & world.team_done, world.team_result, jnp.nan), axis=-1)
+    if trajectory.parties:
+        return (is_other & world.team_done & (world.team_result >= 0)).any(-1), by_others
     lead = own(sums.match_return) - jnp.where(is_other, sums.match_return, -jnp.inf).max(-1)
     undeclared = jnp.where(jnp.isnan(by_others), (1 + jnp.sign(jnp.nan_to_num(lead))) / 2, by_others)
     declared = own(world.team_result)

@@ -36,15 +36,16 @@ def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
             "own_reward": (presence.birth_reward + outcome.reward).sum(),
             "other_reward": (world.team_reward * tally.teams).sum(),
             "alive": trajectory.groups[name].presence.alive.sum(),
-            "episodes": (world.done & (trajectory.matchups is None or tally.teams.any(-1))).sum(),
+            "episodes": trajectory.own_episodes([tally.teams]).sum(),
             "slots": jnp.float32(presence.alive.size),
             "life_return": jnp.where(outcome.ended, tally.life_return, 0).sum(),
             "life_length": jnp.where(outcome.ended, tally.life_length, 0).sum(),
             "episode_return": jnp.where(world.done, sums.episode_return(name), 0).sum(),
         }
+    ended = trajectory.own_episodes(own.teams for own in sums.groups.values()) if trajectory.parties else world.done
     totals = {
         "env_steps": jnp.int32(world.done.size),
-        "episodes": world.done.sum(),
+        "episodes": ended.sum(),
         "other_reward": world.team_reward.sum() + world.stray_reward.sum(),
         "episode_return": jnp.where(world.done, sums.episode_return(), 0).sum(),
     }

@@ -1,5 +1,6 @@
 """The record of a rollout: the one thing that every collector makes and the learner takes."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import jax
@@ -58,6 +59,12 @@ class Trajectory(struct.PyTreeNode):
     groups: dict[str, GroupTrajectory]
     world: WorldOutcome  # [time, world]
     matchups: Matchup | None = None  # [time, world]
+    parties: bool = struct.field(pytree_node=False, default=False)  # see `WorldSpec`
+
+    def own_episodes(self, teams: Iterable[jax.Array]) -> jax.Array:
+        """`[time, world]`: where an episode ends that concerns some groups. `teams` are from their `GroupTally`."""
+        took_part = jnp.stack([own.any(-1) for own in teams]).any(0)
+        return self.world.done & (took_part | (self.matchups is None and not self.parties))
 
     def own_side(self) -> "Trajectory":
         """For the metrics: to the latest policy, its opponents are part of the world and not among its lives."""

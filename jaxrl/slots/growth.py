@@ -1,4 +1,4 @@
-"""Making room for more slots or more groups, with nothing lost."""
+"""Making room for more slots, groups or worlds, with nothing lost."""
 
 from typing import Any
 
@@ -16,5 +16,5 @@ def transplant(old: Any, new: Any) -> Any:
 
 
 def grown(old: Any, types: Any) -> Any:
-    """`old` with zeros added, for more slots or more groups, until it has the shapes of `types`."""
+    """`old` with zeros added until it has the shapes of `types`."""
     return transplant(old, jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types))

@@ -15,6 +15,10 @@ from jaxrl.errors import ContractError
 SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+class PaddedEntities(spaces.Box):
+    """`[entity, feature]`, where rows of zeros are no entities."""
+
+
 def _children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
     if isinstance(space, spaces.Dict):
         return sorted(space.spaces.items(), key=lambda item: str(item[0]))
@@ -93,7 +97,8 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Sequence", "space": space_to_json(space.feature_space), "stack": space.stack}
         case spaces.Box():
             bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
-            return {"type": "Box", "shape": list(shape_of(space)), "dtype": str(space.dtype), **bounds}
+            kind = "PaddedEntities" if isinstance(space, PaddedEntities) else "Box"
+            return {"type": kind, "shape": list(shape_of(space)), "dtype": str(space.dtype), **bounds}
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
         case spaces.MultiDiscrete():
@@ -111,10 +116,10 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
         case "Sequence":
             return spaces.Sequence(space_from_json(data["space"]), stack=data["stack"])
-        case "Box":
+        case "Box" | "PaddedEntities":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
-            return spaces.Box(low, high, shape, dtype.type)
+            return (spaces.Box if data["type"] == "Box" else PaddedEntities)(low, high, shape, dtype.type)
         case "Discrete":
             options = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # older gymnasium has no choice
             return spaces.Discrete(data["n"], start=data["start"], **options)

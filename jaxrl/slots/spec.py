@@ -59,8 +59,14 @@ class GroupSpec:
 
 @dataclass(frozen=True, eq=False)
 class WorldSpec:
+    """With `parties`, a world holds one team's part in one episode, and its opponents are in other worlds.
+
+    That is how a scene of many independent areas is held. Worlds stand empty when there are too few parties.
+    """
+
     groups: dict[str, GroupSpec]
     num_teams: int = 1
+    parties: bool = False
 
 
 @contextmanager

@@ -5,12 +5,14 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import filelock
 
 from jaxrl.config.load import load_config, to_yaml
 from jaxrl.config.schema import Config
+from jaxrl.config.unity import UNITY
 from jaxrl.envs.registry import LIBRARIES, OBJECT
 from jaxrl.errors import ConfigError
 from jaxrl.storage.checkpoints import saved_in
@@ -20,9 +22,16 @@ METRICS_FILE = "metrics.jsonl"
 
 
 def default_run_dir(config: Config, resume: bool) -> Path:
-    """`runs/NAME-N`, named after the world: the next free N, or with `resume` that world's last."""
+    """`runs/NAME-N`, named after the world: the next free N, or with `resume` that world's last.
+
+    A trainer config of ML-Agents names its own.
+    """
+    if config.stock:
+        return config.stock.checkpoint_settings.folder(config.stock.checkpoint_settings.run_id)
     where, _, name = config.env.id.rpartition(":")
-    if where and where.partition(":")[0] not in (*LIBRARIES, OBJECT):  # a factory's name says less than its file's
+    if config.env.id.startswith(UNITY):
+        name = Path(name).stem
+    elif where and where.partition(":")[0] not in (*LIBRARIES, OBJECT):  # a factory's name says less than its file's
         name = Path(where).stem if where.endswith(".py") else where.rpartition(".")[2]
     stem = re.sub(r"[^\w.-]+", "_", name)
     suffixes = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
@@ -38,11 +47,37 @@ def _world_of(run_dir: Path) -> str | None:
         return None
 
 
-def refuse_to_overwrite(run_dir: Path) -> None:
-    """A run that failed before its first update has nothing to lose, and does not count."""
+def refuse_to_overwrite(run_dir: Path, resume: bool) -> None:
+    advice = "choose another --run-dir or --run-id, or add --force to set it aside."
+    if _holds_stock_run(run_dir):
+        raise ConfigError(f"{run_dir} holds a run of mlagents-learn, which jaxrl cannot go on with: {advice}")
+    if not resume and _holds_run(run_dir):
+        raise ConfigError(f"{run_dir} already holds a run. Add --resume to go on with it, {advice}")
+
+
+def set_aside(run_dir: Path) -> Path | None:
+    """Rename a folder that holds a run, and return its new name."""
+    if not (_holds_run(run_dir) or _holds_stock_run(run_dir)):
+        return None
+    with hold(run_dir):  # refuses one that is in use
+        run_dir = run_dir.resolve()
+    if Path.cwd().resolve().is_relative_to(run_dir):
+        raise ConfigError(f"--force cannot set {run_dir} aside from inside it.")
+    names = (run_dir.with_name(f"{run_dir.name}.old-{number}") for number in count(1))
+    try:
+        return run_dir.rename(next(name for name in names if not name.exists()))
+    except OSError as error:
+        raise ConfigError(f"Cannot set {run_dir} aside: {error.strerror}.") from None
+
+
+def _holds_run(run_dir: Path) -> bool:
+    """One that failed before its first update has nothing to lose, and does not count."""
     metrics = run_dir / METRICS_FILE
-    if saved_in(run_dir) or (metrics.is_file() and metrics.stat().st_size):
-        raise ConfigError(f"{run_dir} already holds a run. Add --resume to go on with it, or choose another --run-dir.")
+    return bool(saved_in(run_dir) or (metrics.is_file() and metrics.stat().st_size))
+
+
+def _holds_stock_run(run_dir: Path) -> bool:
+    return (run_dir / "run_logs").is_dir() and not (run_dir / CONFIG_FILE).exists()
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The two ways to a `Trajectory`: inside the compiled step for JAX worlds, and before it for Python ones."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 
@@ -22,7 +24,9 @@ from jaxrl.training.trainer import PLAIN, Advance, Conditions, Ongoing, RunState
 
 
 def trainer_for(worlds: Worlds, config: Config) -> Trainer:
-    return HostTrainer(worlds, config) if isinstance(worlds, HostWorlds) else DeviceTrainer(worlds, config)
+    if isinstance(worlds, HostWorlds):
+        return HostTrainer(worlds, worlds.settled(config))
+    return DeviceTrainer(worlds, config)
 
 
 class DeviceTrainer(Trainer):
@@ -91,6 +95,12 @@ class HostTrainer(Trainer):
         self.worlds.set_lessons(conditions.lessons.tolist())
         trajectory = self._collector.collect(players_for, self._play_key(state.key))
         return self.step(state, trajectory, self.hypers(decisions))
+
+    def watch(self, stop: threading.Event) -> None:
+        self.worlds.stop = stop
+
+    def take_stats(self) -> dict[str, float]:
+        return self.worlds.take_stats()
 
     def _grown(self, ongoing: Ongoing | None) -> Ongoing:
         return jax.device_put(grown(ongoing, jax.eval_shape(lambda: self._no_episodes_yet(None))))

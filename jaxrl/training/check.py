@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.config.load import Source
+from jaxrl.config.load import Source, translation_notes
 from jaxrl.config.runtime import find_device, use_compilation_cache
 from jaxrl.envs.registry import Worlds, config_and_env, open_worlds
 from jaxrl.rollout.play import play
@@ -32,14 +32,16 @@ def check(config: Source = None, *, env: Any = None, **overrides: Any) -> dict[s
     settings, env = config_and_env(config, env, overrides)
     device = find_device(settings.platform)
     use_compilation_cache()
+    for note in translation_notes(settings):
+        say(note)
     fewer = settings.with_env(num_envs=min(settings.env.num_envs, _WORLDS))
     with jax.default_device(device), open_worlds(fewer, env) as worlds:
-        trainer = trainer_for(worlds, settings)
-        check_memory(trainer, device, settings.env.num_envs)
-        seen = _play_at_random(worlds, settings.seed)
+        trainer, count = trainer_for(worlds, settings), worlds.count * settings.env.num_envs // fewer.env.num_envs
+        check_memory(trainer, device, count)
+        seen = with_stats(_play_at_random(worlds, settings.seed), trainer.take_stats())
     say(f"{settings.env.id} keeps the contract over {seen['env_steps']:,} ticks of random play.")
     _describe(worlds.spec, seen, seen["env_steps"] // worlds.count)
-    say(f"Training needs about {estimate_bytes(trainer, settings.env.num_envs) / 1e6:,.0f} MB, beside JAX's own.")
+    say(f"Training needs about {estimate_bytes(trainer, count) / 1e6:,.0f} MB, beside JAX's own.")
     return seen
 
 

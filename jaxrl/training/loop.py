@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl.envs.host.worlds import Abandoned
 from jaxrl.envs.registry import OBJECT
 from jaxrl.errors import ContractError, Interrupted, JaxrlError, warn
 from jaxrl.rollout.summary import Metrics, named_groups, to_python, with_stats
@@ -44,11 +45,14 @@ class Loop:
             closing(MetricsLog(self._run_dir, progress.update, progress.decisions)) as log,
             closing(Display(config.total_steps, self._shown_keys())) as display,
         ):
+            self._trainer.watch(stop)
             try:
                 while progress.decisions < config.total_steps and not stop.is_set():
                     display.show(self._update(log))
                     if time.monotonic() - self._saved_at >= config.checkpoint.every_seconds:
                         self._save(writer)
+            except Abandoned:
+                pass
             except Exception:
                 self._save(writer)
                 raise
@@ -73,13 +77,13 @@ class Loop:
         if session.league:
             own |= session.league.record(np.array(report.scores))
             session.league.move_on(session.state.weights, progress.decisions)
-        metrics = with_stats(metrics | own, stats)
+        metrics = with_stats(metrics | own, stats | trainer.take_stats())
         log.write(metrics)
         session.best.consider(metrics, played)
         for news in session.curriculum.advance(metrics, before):
             say(f"After update {progress.update}, {news}")
             session.best = Best(session.best.metric)  # an easier lesson's scores would never be beaten
-        trainer.check_teams(report.teams)
+        trainer.check_teams(report.mates)
         self._check_health(idle=progress.decisions == decisions)
         return metrics
 

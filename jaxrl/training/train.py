@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.config.load import Source
+from jaxrl.config.load import Source, translation_notes
 from jaxrl.config.runtime import describe_device, find_device, use_compilation_cache
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.errors import ConfigError, JaxrlError
@@ -22,6 +22,7 @@ from jaxrl.training.limits import check_memory, explaining_exhaustion
 from jaxrl.training.loop import Loop
 from jaxrl.training.session import Session, begin, restore
 from jaxrl.training.trainer import Trainer
+from jaxrl.training.unity_models import leaving_models
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ def train(
     """Train until `total_steps` decisions have been taken.
 
     Args:
-        config: A YAML file, the name of a shipped config, or a dict. Without one, the defaults apply; or,
-            when resuming, the run's own config.
+        config: A YAML file (one of ML-Agents too), the name of a shipped config, or a dict. Without one, the
+            defaults apply; or, when resuming, the run's own config.
         env: An `env.id`, an `env` section, an environment, or a function that makes one.
         run_dir: The run's folder. By default it is a new one under `runs/`.
         resume: Go on from the newest whole checkpoint in `run_dir`, or start if there is none.
@@ -63,9 +64,10 @@ def train(
         ContractError: The environment breaks the slot contract.
         KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
     """
-    new = run_dir is None and not resume
+    new = False
     if run_dir is None:
-        run_dir = run_folder.default_run_dir(config_and_env(config, env, overrides)[0], resume)
+        settings = config_and_env(config, env, overrides)[0]
+        run_dir, new = run_folder.default_run_dir(settings, resume), not resume and not settings.stock
     folder = Path(run_dir).expanduser()
     if resume and config is None and (folder / run_folder.CONFIG_FILE).is_file():
         config = folder / run_folder.CONFIG_FILE
@@ -74,10 +76,12 @@ def train(
     use_compilation_cache()
     with jax.default_device(device), explaining_exhaustion(), run_folder.hold(folder, new) as folder:
         say(f"Training {settings.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
-        if not resume:
-            run_folder.refuse_to_overwrite(folder)
+        run_folder.refuse_to_overwrite(folder, resume)
+        for note in translation_notes(settings):
+            say(note)
         checkpoint = open_latest(folder) if saved_in(folder) else None
-        with open_worlds(settings, env, stored_spaces(checkpoint) if checkpoint else None) as worlds:
+        known = stored_spaces(checkpoint) if checkpoint else None
+        with leaving_models(settings, folder), open_worlds(settings, env, known) as worlds:
             trainer = trainer_for(worlds, settings)
             if not trainer.learning:
                 raise ConfigError("Every group is set to play at random, so there is nothing to train.")

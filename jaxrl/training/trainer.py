@@ -1,5 +1,6 @@
 """A run's state, and the step that every kind of world shares: learning from a rollout."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from itertools import combinations
@@ -64,7 +65,7 @@ class Report(struct.PyTreeNode):
 
     summary: Summary
     learning: dict[str, LearnReport]
-    teams: dict[str, jax.Array]  # [team] in which each group had members
+    mates: dict[tuple[str, str], jax.Array]  # two groups had members in one team
     faults: Faults
     scores: jax.Array | None  # under self-play; see `score_table`
 
@@ -84,8 +85,8 @@ class Trainer(ABC):
         check_measures(config, names)
         if config.self_play.enabled:
             check_self_play(config, worlds.spec)
-        if worlds.spec.num_teams == 1:
-            self.check_teams({name: [True] for name in self.learning})
+        if worlds.spec.num_teams == 1 and not worlds.spec.parties:
+            self.check_teams(dict.fromkeys(combinations(self.learning, 2), True))
 
     @abstractmethod
     def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
@@ -94,6 +95,13 @@ class Trainer(ABC):
     @abstractmethod
     def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:
         """Play a rollout and learn from it, `decisions` into the run. `state` is used up."""
+
+    def watch(self, stop: threading.Event) -> None:  # noqa: B027
+        """Once `stop` is set, `advance` may raise `Abandoned`, with the state left whole."""
+
+    def take_stats(self) -> dict[str, float]:
+        """Those that do not come with a rollout's episodes."""
+        return {}
 
     def to_save(self, ongoing: Ongoing) -> Ongoing | None:
         return None
@@ -118,12 +126,11 @@ class Trainer(ABC):
 
         return jit_for_once(init)(key)
 
-    def check_teams(self, teams: Mapping[str, Any]) -> None:
+    def check_teams(self, mates: Mapping[tuple[str, str], Any]) -> None:
         """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
-        for one, other in combinations(self.learning, 2):
+        for (one, other), are_mates in mates.items():
             for key in ("gamma", "gae_lambda"):
-                mates = any(a and b for a, b in zip(teams[one], teams[other], strict=True))
-                if mates and getattr(self.ppo[one], key) != getattr(self.ppo[other], key):
+                if are_mates and getattr(self.ppo[one], key) != getattr(self.ppo[other], key):
                     raise ConfigError(
                         f"The groups '{one}' and '{other}' are in one team, so they must share ppo.{key}. "
                         "Set it at the top level, or put them in different teams."
@@ -155,9 +162,9 @@ class Trainer(ABC):
         carry, tally = Carry(held, _finite(carry.team_estimate)), jax.tree.map(_finite, tally)
         stepped = RunState(key, learners, Ongoing(play, carry, tally))
         kept = jax.lax.cond(faults.found, lambda: state, lambda: stepped)
-        teams = {name: own.teams.any((0, 1)) for name, own in sums.groups.items()}
+        mates = {(a, b): (sums.groups[a].teams & sums.groups[b].teams).any() for a, b in combinations(self.learning, 2)}
         scores = score_table(trajectory, sums, self.config.self_play.pool_size + 2) if trajectory.matchups else None
-        return kept, state.weights, Report(summarize(trajectory, sums), learnt, teams, faults, scores)
+        return kept, state.weights, Report(summarize(trajectory, sums), learnt, mates, faults, scores)
 
 
 def split_key(key: jax.Array) -> Any:

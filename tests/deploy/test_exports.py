@@ -14,14 +14,12 @@ import pytest
 from gymnasium import spaces
 
 import jaxrl
-from jaxrl.config.schema import NetworkConfig
 from jaxrl.deploy.exports import onnx_policy, stablehlo
 from jaxrl.deploy.exports.export import FORMATS, write_checked
 from jaxrl.deploy.exports.verify import largest_difference
-from jaxrl.policy.model import Model
 from jaxrl.slots.spaces import space_from_json
-from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage import policy_file
+from tests.support.policies import policy
 from tests.support.runs import ROOT, assert_refused, run_cli
 
 OBSERVATIONS = {
@@ -42,25 +40,6 @@ ACTIONS = {
 }
 MEMORIES = ("lstm", "gru", "none")
 EVERYTHING = spaces.Dict(OBSERVATIONS), spaces.Dict(ACTIONS)
-
-
-def policy(observations, actions, **network):
-    """With weights large enough that actions reach their bounds, and that no branch is near a tie."""
-    model, rng = (
-        Model(GroupSpec("agent", 1, observations, actions), NetworkConfig(hidden=8, **network)),
-        np.random.default_rng(0),
-    )
-
-    def fill(path, like):
-        values = rng.normal(size=like.shape) * (1.4 / np.sqrt(like.shape[0]) if like.ndim == 2 else 0.3)
-        return np.asarray(1 + values**2 if "variance" in str(path) else values, like.dtype)
-
-    weights = jax.tree.map_with_path(fill, model.weight_types())
-    for name, space in model.group.inputs.items():
-        if space.dtype == np.uint8 and name in weights.obs_moments:
-            own = weights.obs_moments[name]
-            weights.obs_moments[name] = own.replace(mean=own.mean + 128, variance=own.variance * 5000)
-    return model, weights
 
 
 def assert_exports_match(model, weights):

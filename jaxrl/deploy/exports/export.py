@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from jaxrl.deploy.exports import stablehlo
-from jaxrl.deploy.exports.interface import Tensors, tick
+from jaxrl.deploy.exports.interface import LOG_PROBS, MEAN, STD, Tensors, tick
 from jaxrl.deploy.exports.verify import largest_difference
 from jaxrl.deploy.stored import open_policy
 from jaxrl.errors import ConfigError, JaxrlError, import_extra, suggest
@@ -35,7 +35,7 @@ def export(
     Args:
         run_dir: The run folder, or one of its checkpoints.
         output: The file to write.
-        format: `onnx`, `stablehlo` or `safetensors`. By default it is the file's suffix.
+        format: `onnx`, `unity`, `stablehlo` or `safetensors`. By default it is the file's suffix.
         group: Whose policy, if the run has several groups.
         best: Take the best policy by `checkpoint.best_by`, instead of the latest.
         trust_code: Allow importing the encoder modules that the run names in `network.encoders`.
@@ -56,7 +56,7 @@ def export(
 def write_checked(path: Path, build: Callable[[Model, Weights], Built], model: Model, weights: Weights) -> float:
     with jax.default_matmul_precision("highest"):
         data, run = build(model, weights)
-        difference = largest_difference(model, weights, run)
+        difference = largest_difference(model, weights, run, absent=(LOG_PROBS, MEAN, STD) * (build is _unity))
     if not difference <= TOLERANCE:
         raise JaxrlError(f"The export differs from the trained policy by {difference:.1e}, so {path} was not written.")
     write_whole(path, data)
@@ -67,6 +67,12 @@ def _onnx(model: Model, weights: Weights) -> Built:
     onnx_policy = import_extra("jaxrl.deploy.exports.onnx_policy", "onnx onnxruntime")
     data = onnx_policy.to_bytes(model, weights)
     return data, onnx_policy.runner(data)
+
+
+def _unity(model: Model, weights: Weights) -> Built:
+    onnx_unity = import_extra("jaxrl.deploy.exports.onnx_unity", "onnx onnxruntime")
+    data = onnx_unity.to_bytes(model, weights)
+    return data, onnx_unity.runner(data, model)
 
 
 def _stablehlo(model: Model, weights: Weights) -> Built:
@@ -86,4 +92,4 @@ def _has_cpu() -> bool:
     return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
-FORMATS = {"onnx": _onnx, "stablehlo": _stablehlo, "safetensors": _safetensors}
+FORMATS = {"onnx": _onnx, "unity": _unity, "stablehlo": _stablehlo, "safetensors": _safetensors}

@@ -21,7 +21,7 @@ OwnEncoder = Callable[[str, Input, nnx.Module], str]  # for a prepared part, the
 
 
 def actor(
-    g: Graph, model: Model, weights: Weights, obs: Mapping[str, str], memory: str, own_encoder: OwnEncoder
+    g: Graph, model: Model, weights: Weights, obs: Mapping[str, str], memory: str, own_encoder: OwnEncoder | None
 ) -> tuple[str, str]:
     """The logits followed by the means, and the new memory."""
     network = model.network(weights)
@@ -30,20 +30,27 @@ def actor(
         part = model.inputs[name]
         x = _prepare(g, obs[name], part, weights.obs_moments.get(name))
         is_own = isinstance(module, encoders.UsersOwn)
-        features.append(own_encoder(x, part, module) if is_own else _encode(g, x, part, module))
+        features.append(own_encoder(x, part, module) if is_own and own_encoder else _encode(g, x, part, module))
     x = g.join(features)
     for layer in encoder.layers:
         x = g.op("Relu", g.dense(x, layer))
     if cell is not None:
         memory = _remember(g, x, memory, cell)
         recalled = g.columns(memory, 0, cell.width)
-        x = g.op("Add", x, recalled) if encoder.layers else recalled
+        x = _add_uneven(g, x, encoder.size, recalled, cell.width) if encoder.layers else recalled
     return g.dense(g.op("Relu", g.dense(x, network.actor.hidden)), network.actor.output), memory
 
 
 def forbid(g: Graph, scores: str, allowed: str) -> str:
     """`FORBIDDEN` where `allowed` is 0, and the scores where it is 1."""
     return g.op("Add", g.op("Mul", scores, allowed), g.affine(allowed, -FORBIDDEN, FORBIDDEN))
+
+
+def _add_uneven(g: Graph, x: str, x_width: int, y: str, y_width: int) -> str:
+    if x_width == y_width:
+        return g.op("Add", x, y)
+    (shared, narrow), (width, wide) = sorted([(x_width, x), (y_width, y)])
+    return g.join([g.op("Add", narrow, g.columns(wide, 0, shared)), g.columns(wide, shared, width)])
 
 
 def _prepare(g: Graph, x: str, part: Input, moments: Moments | None) -> str:

@@ -1,6 +1,6 @@
 """Holding an export to the trained policy, over made-up lives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import jax
@@ -19,9 +19,14 @@ _TIE = 1e-3  # two choices this close may come out either way
 
 
 def largest_difference(
-    model: Model, weights: Weights, exported: Callable[[Tensors], Tensors], batch: int = 7, ticks: int = 100
+    model: Model,
+    weights: Weights,
+    exported: Callable[[Tensors], Tensors],
+    batch: int = 7,
+    ticks: int = 100,
+    absent: Collection[str] = (),
 ) -> float:
-    """Over all outputs, and relative to those larger than 1. Each side carries its own memory along."""
+    """Over all outputs but the `absent`, and relative to those larger than 1. Each side carries its own memory."""
     rng, trained, types = np.random.default_rng(0), jax.jit(partial(tick, model)), input_types(model)
     memories, largest = [np.zeros((batch, int(types[MEMORY_IN][0][1])), np.float32)] * 2, 0.0
     for _ in range(ticks):
@@ -35,6 +40,7 @@ def largest_difference(
         goes_on = rng.random((batch, 1)) >= np.linspace(_BIRTH_CHANCE, 0, batch)[:, None]  # short lives and long
         ours = jax.device_get(trained(weights, inputs | {MEMORY_IN: memories[0] * goes_on}))
         theirs = jax.device_get(exported(inputs | {MEMORY_IN: memories[1] * goes_on}))
+        theirs |= {name: ours[name] for name in absent if name in ours}
         memories = [ours[MEMORY_OUT], theirs[MEMORY_OUT]]
         largest = max(largest, _difference(ours, theirs, model.group.actions))
     return largest

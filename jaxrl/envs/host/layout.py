@@ -29,6 +29,7 @@ class Need:
     spaces: Spaces
     slots: int = 1
     entities: int = 1
+    group: str | None = None  # if the environment names it
 
 
 def usable_spaces(world: World, agent: Agent) -> Spaces:
@@ -58,19 +59,19 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
         specs[name] = GroupSpec(name, min(slots, limit or slots), *own)
         if config.for_group(name).network.critic == "world_state":
             specs[name] = replace(specs[name], world_state_size=len(world_state(probe)))
-    return _spec_of(specs, config)
+    return WorldSpec(_few_enough(specs), max(1, len(config.env.teams)))
 
 
 def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSpec:
     """Sizes at least double, so that recompiling stays rare."""
     groups = dict(spec.groups)
     for need in needs:
-        name = group_of(need.agent, need.spaces, spaces_by_group(groups), config)
+        name = need.group or group_of(need.agent, need.spaces, spaces_by_group(groups), config)
         group = groups.get(name) or _late_group(name, need, spec, config)
         slots = _doubled(group.capacity, need.slots)
         entities = _doubled(group.max_entities, need.entities)
         groups[name] = replace(group, capacity=min(slots, config.env.capacity or slots), max_entities=entities)
-    return _spec_of(groups, config)
+    return replace(spec, groups=_few_enough(groups))
 
 
 def spaces_by_group(groups: Mapping[str, GroupSpec]) -> dict[str, Spaces]:
@@ -81,7 +82,7 @@ def _late_group(name: str, need: Need, spec: WorldSpec, config: Config) -> Group
     critics = {config.for_group(other).network.critic for other in spec.groups}
     reads_state = config.for_group(name).network.critic == "world_state"
     size = max(group.world_state_size for group in spec.groups.values()) if reads_state else 0
-    if "team" in critics or (reads_state and not size):
+    if ("team" in critics and not spec.parties) or (reads_state and not size):
         raise ConfigError(
             f"The agent {need.agent!r} founds the group '{name}' in the middle of the run, and this network.critic "
             "has to know all groups at the start. List it in possible_agents, or use shared or separate."
@@ -89,13 +90,13 @@ def _late_group(name: str, need: Need, spec: WorldSpec, config: Config) -> Group
     return GroupSpec(name, 1, *need.spaces, size)
 
 
-def _spec_of(groups: dict[str, GroupSpec], config: Config) -> WorldSpec:
+def _few_enough(groups: dict[str, GroupSpec]) -> dict[str, GroupSpec]:
     if len(groups) > MOST_GROUPS:
         raise ContractError(
             f"The agents have more than {MOST_GROUPS} different pairs of spaces, and each needs its own policy. "
             "Pad their observations to a few common sizes, and mask the actions that some lack."
         )
-    return WorldSpec(groups, max(1, len(config.env.teams)))
+    return groups
 
 
 def _doubled(size: int, needed: int) -> int:

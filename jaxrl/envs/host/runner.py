@@ -1,13 +1,13 @@
 """Stepping some of the worlds, in the trainer's process or in a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import Exchange
-from jaxrl.envs.host.source import Source
+from jaxrl.envs.host.source import Report, Source
 from jaxrl.envs.host.table import Host, SlotTable
 from jaxrl.errors import users_code
 from jaxrl.slots.faults import BLOCKED
@@ -19,9 +19,15 @@ class Runner:
     """`shares` holds, for each lane, the numbers of the worlds that this runner steps. `source` has them in order."""
 
     def __init__(self, source: Source, shares: Sequence[range], config: Config, host: Host) -> None:
-        self._source, self._shares, self._config = source, shares, config
-        numbers = [number for share in shares for number in share]
-        self.tables = [SlotTable(world, n, config, host) for world, n in zip(source.worlds, numbers, strict=True)]
+        self._source, self._config, self._host = source, config, host
+        self.tables: list[SlotTable] = []
+        self.take_on(shares)
+
+    def take_on(self, shares: Sequence[range]) -> None:
+        """Again if `source` has gained worlds at its end, and then `bind`."""
+        self._shares = shares
+        numbered = list(zip(self._source.worlds, (number for share in shares for number in share), strict=True))
+        self.tables += [SlotTable(world, n, self._config, self._host) for world, n in numbered[len(self.tables) :]]
         ends = np.cumsum([len(share) for share in shares]).tolist()
         self._local = [range(end - len(share), end) for share, end in zip(shares, ends, strict=True)]
 
@@ -51,14 +57,18 @@ class Runner:
                 table.params.set_lessons(lessons)
 
     def step(self, lane: int) -> None:
-        rows, local = self._rows(lane), self._local[lane]
-        tables = self.tables[local.start : local.stop]
-        actions = [table.actions() for table in tables]
+        local = self._local[lane]
+        actions = [table.actions() for table in self.tables[local.start : local.stop]]
+        with users_code():
+            self.record(lane, zip(local, self._source.step(local, actions), strict=True))
+
+    def record(self, lane: int, reports: Iterable[tuple[int, Report]]) -> None:
+        """One tick, from reports by table. In a world without one, everyone waits."""
+        rows = self._rows(lane)
         for array in self._passing:
             array[rows] = 0
-        with users_code():
-            for table, report in zip(tables, self._source.step(local, actions), strict=True):
-                table.advance(report)
+        for index, report in reports:
+            self.tables[index].advance(report)
         self._check(lane)
 
     def _rows(self, lane: int) -> slice:

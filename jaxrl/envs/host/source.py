@@ -27,6 +27,8 @@ class Report:
     truncated: Mapping[Agent, Any] = field(default_factory=dict)  # the final observation; None = the last one seen
     done: bool = False  # any who are still living die with it
     results: Mapping[Agent, Any] = field(default_factory=dict)  # declared for each one's team
+    team_rewards: Mapping[int, float] = field(default_factory=dict)  # by the team's number
+    birth_rewards: Mapping[Agent, float] = field(default_factory=dict)  # of the lives that begin
     takes_time: bool = True  # it counts towards `env.max_episode_ticks`
 
 
@@ -49,6 +51,14 @@ class World(ABC):
     def declared_agents(self) -> Iterable[Agent]:
         """Ids that may appear. It is only a hint, to size the slots by."""
         return ()
+
+    def group_of(self, agent: Agent) -> str | None:
+        """If the environment names its groups. Otherwise the config and the spaces decide."""
+        return None
+
+    def team_of(self, agent: Agent) -> int | None:
+        """If the environment knows its teams. Otherwise the config decides."""
+        return None
 
     def observe(self, agent: Agent) -> Any:
         """What a waiting agent sees now, if the environment can say so."""

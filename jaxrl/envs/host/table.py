@@ -77,6 +77,8 @@ class SlotTable:
         """Record a tick, and reset the world if that ended its episode."""
         self.ticks += report.takes_time
         unclaimed = self._pay(report.rewards)
+        for team, reward in report.team_rewards.items():
+            self._outcome.team_reward[self.index, team] += reward
         for agent, result in report.results.items():
             self._declare(agent, result)
         all_go_on = not report.died and not report.truncated and self.living.keys() <= report.acting.keys()
@@ -126,7 +128,10 @@ class SlotTable:
     def _declare(self, agent: Agent, result: Any) -> None:
         if not isinstance(result, Real | np.bool_) or not 0 <= float(result) <= 1:
             raise self.fault(agent, BAD_RESULT.format(field=f"team_result is {result!r:.40}, and"))
-        self._results[team_of(agent, self._config)] = float(result)
+        self._results[self._team_of(agent)] = float(result)
+
+    def _team_of(self, agent: Agent) -> int:
+        return team_of(agent, self._config) if (team := self.world.team_of(agent)) is None else team
 
     def _end_lives(self, report: Report) -> set[int]:
         """Returns the teams that had a member truncated."""
@@ -177,7 +182,7 @@ class SlotTable:
     def _seat_the_living(self, report: Report, unclaimed: dict[Agent, float]) -> None:
         self._acting = []
         for agent, (obs, mask) in report.acting.items():
-            seat = self.living.get(agent) or self._seat(agent, unclaimed.pop(agent, 0.0))
+            seat = self.living.get(agent) or self._seat(agent, unclaimed.pop(agent, report.birth_rewards.get(agent, 0)))
             seats, slot, _ = seat
             if type(obs) is np.ndarray and obs.shape == seats.plain_shape:
                 seats.obs["obs"][slot] = obs
@@ -208,8 +213,8 @@ class SlotTable:
             raise self.fault(agent, f"there is no slot for it, as env.capacity is {limit}. Raise or unset that.")
         seats = self._seats_of(agent)
         if seats.is_full:
-            self._host.make_room(Need(agent, usable_spaces(self.world, agent), slots=seats.group.capacity + 1))
-        seat = self.living[agent] = Seat(seats, seats.take(), team_of(agent, self._config))
+            self._make_room(agent, slots=seats.group.capacity + 1)
+        seat = self.living[agent] = Seat(seats, seats.take(), self._team_of(agent))
         presence, slot = seats.presence, seat.slot
         presence.alive[slot] = presence.born[slot] = seats.mask[slot] = True
         presence.birth_reward[slot], presence.team[slot] = birth_reward, seat.team
@@ -217,6 +222,10 @@ class SlotTable:
 
     def _seats_of(self, agent: Agent) -> Seats:
         """Comparing spaces is slow, so the answer is kept for as long as they are the same objects."""
+        if (name := self.world.group_of(agent)) is not None:
+            if name not in self._groups:
+                self._make_room(agent)
+            return self._groups[name]
         given = self.world.spaces(agent)
         key = (pattern_group(agent, self._config), *map(id, given))
         if key not in self._group_cache:
@@ -224,7 +233,7 @@ class SlotTable:
             while (
                 name := group_of(agent, own, spaces_by_group(self._host.spec.groups), self._config)
             ) not in self._groups:
-                self._host.make_room(Need(agent, own))
+                self._make_room(agent)
             if len(self._group_cache) >= 256:
                 self._group_cache.clear()
             self._group_cache[key] = name, given  # holding them keeps their ids from being reused
@@ -234,9 +243,11 @@ class SlotTable:
         parts = self._guard(agent, read_parts, seats.group, obs)
         for name in seats.group.sequences:
             if len(parts[name]) > seats.group.max_entities:
-                own = (seats.group.observation_space, seats.group.action_space)
-                self._host.make_room(Need(agent, own, entities=len(parts[name])))
+                self._make_room(agent, entities=len(parts[name]))
         return parts
+
+    def _make_room(self, agent: Agent, slots: int = 1, entities: int = 1) -> None:
+        self._host.make_room(Need(agent, usable_spaces(self.world, agent), slots, entities, self.world.group_of(agent)))
 
     def _guard(self, agent: Agent, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

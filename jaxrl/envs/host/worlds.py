@@ -5,6 +5,7 @@ later `receive`. With workers there are two lanes, so one can step while the pol
 """
 
 import sys
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -27,6 +28,10 @@ from jaxrl.slots.spec import WorldSpec
 _RESTART_WINDOW_SECONDS = 3600
 
 
+class Abandoned(Exception):
+    """The worlds have given up the rollout, because they were asked to stop."""
+
+
 class HostWorlds(ABC):
     """`spec` and `exchange` are replaced, with their contents kept, whenever the worlds need more room."""
 
@@ -38,6 +43,19 @@ class HostWorlds(ABC):
         self.exchange: Any = None
         self._warned: set[str] = set()
         self._lessons: list[int] = ParamTable(config.env.params).last.tolist()
+        self._restarts: list[float] = []
+        self.stop = threading.Event()  # worlds that can be silent for long watch it, and raise `Abandoned`
+
+    def settled(self, config: Config) -> Config:
+        """With the keys filled in that only the running worlds can tell."""
+        return config
+
+    def take_stats(self) -> dict[str, float]:
+        """Named numbers that the worlds have reported since the last call."""
+        return {}
+
+    def warn(self, message: str) -> None:
+        warn(message, self._warned)
 
     def set_lessons(self, lessons: list[int]) -> None:
         """Before `start`, or between rollouts."""
@@ -64,6 +82,13 @@ class HostWorlds(ABC):
 
     def _move_to(self, spec: WorldSpec, memory: Any) -> None:
         self.spec, self.exchange = spec, transplant(self.exchange, map_exchange(spec, self.count, memory))
+
+    def _allow_restart(self, what: str, advice: str) -> None:
+        limit = self._config.env.max_restarts
+        self._restarts.append(time.monotonic())
+        if sum(self._restarts[-1] - then < _RESTART_WINDOW_SECONDS for then in self._restarts) > limit:
+            raise JaxrlError(f"{what}, after {limit} restarts within an hour (env.max_restarts). {advice}")
+        print(f"{what}. It is restarted, and its lives are truncated.", file=sys.stderr, flush=True)
 
 
 class LocalWorlds(HostWorlds):
@@ -100,9 +125,6 @@ class LocalWorlds(HostWorlds):
     def make_room(self, need: Need) -> None:
         self._allocate(with_room(self.spec, [need], self._config))
 
-    def warn(self, message: str) -> None:
-        warn(message, self._warned)
-
     def _tell_lessons(self) -> None:
         self.runner.set_lessons(self._lessons)
 
@@ -126,7 +148,6 @@ class PooledWorlds(HostWorlds):
         self._blocks: list[Block] = []  # all stay until the end: a worker may still be about to open an old one
         self._unstarted = [set(range(len(self.lanes))) for _ in range(workers)]  # lanes that await their reset
         self._lost: list[set[int]] = [set() for _ in range(workers)]  # lanes whose tick will never come
-        self._restarts: list[float] = []
 
     def start(self, stream: Sequence[int]) -> None:
         self._stream = list(stream)
@@ -200,14 +221,8 @@ class PooledWorlds(HostWorlds):
     def _restart(self, index: int, how: str) -> None:
         self._remotes[index].end(wait=False)
         worlds = ", ".join(f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0]) for own in self._shares[index])
-        what, limit = f"Worker {index} (worlds {worlds}) {how}", self._config.env.max_restarts
-        self._restarts.append(time.monotonic())
-        if sum(self._restarts[-1] - then < _RESTART_WINDOW_SECONDS for then in self._restarts) > limit:
-            raise JaxrlError(
-                f"{what}, after {limit} restarts within an hour (env.max_restarts). "
-                "To see what goes wrong in the environment, run it with env.workers=0."
-            )
-        print(f"{what}. It is restarted, and its lives are truncated.", file=sys.stderr, flush=True)
+        advice = "To see what goes wrong in the environment, run it with env.workers=0."
+        self._allow_restart(f"Worker {index} (worlds {worlds}) {how}", advice)
         self._lost[index].update(self._remotes[index].owed)
         self._unstarted[index] = set(range(len(self.lanes)))
         self._remotes[index] = self._spawn(index)

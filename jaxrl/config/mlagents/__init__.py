@@ -1,0 +1,1 @@
+"""Trainer configs of ML-Agents, read as they are."""

@@ -1,0 +1,1 @@
+"""Unity scenes, over the ML-Agents protocol."""

@@ -1,0 +1,74 @@
+"""A built player's process."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from jaxrl.config.unity import BUILD_SUFFIXES, UnityConfig
+from jaxrl.errors import ConfigError, suggest
+
+_QUIT_SECONDS = 5
+_LOG_BYTES, _LOG_LINES = 2000, 5
+
+
+def find_executable(given: str) -> Path:
+    """As for `mlagents-learn`, the suffix may be left out. So may the name, if its folder holds one build."""
+    path = Path(given).expanduser()
+    inside = [own for suffix in BUILD_SUFFIXES for own in path.glob(f"*{suffix}") if "CrashHandler" not in own.name]
+    spellings = [Path(f"{path}{suffix}") for suffix in ("", *BUILD_SUFFIXES)]
+    for candidate in spellings + (inside if len(inside) == 1 else []):
+        found = next(candidate.glob("Contents/MacOS/*"), candidate)
+        if found.is_file():
+            if not os.access(found, os.X_OK):
+                raise ConfigError(f"the Unity build {found} is not executable. Run: chmod +x '{found}'")
+            return found.resolve()
+    beside = [str(own) for own in [*inside, *path.parent.glob("*")] if own.suffix in BUILD_SUFFIXES]
+    advice = suggest(path, beside) if beside else "Give the player's executable, or unity:editor."
+    raise ConfigError(f"there is no Unity build at {path}. {advice}")
+
+
+class Build:
+    """If the trainer is killed, the player's next call fails, and it quits by itself."""
+
+    def __init__(self, executable: Path, port: int, unity: UnityConfig) -> None:
+        command = [str(executable), *["-nographics", "-batchmode"] * unity.no_graphics, "--mlagents-port", str(port)]
+        if "-logfile" not in map(str.lower, unity.args):
+            command += ["-logFile", "-"]
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            # In its own session, so that Ctrl-C reaches only the trainer, which saves and then closes it.
+            self._process = subprocess.Popen(
+                [*command, *unity.args],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ConfigError(f"Cannot start {executable}: {error.strerror}. Was it built for this system?") from None
+
+    @property
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    def last_words(self) -> str:
+        """The end of its log, as a sentence to add to a message."""
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+        lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
+        return "\n  ".join([" Its log ends:", *lines[-_LOG_LINES:]]) if lines else ""
+
+    def end(self, was_asked: bool) -> None:
+        """One that `was_asked` to close gets time to. A build may be a script, so its children go too."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_QUIT_SECONDS if was_asked else 0)
+        if self.exit_status is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            self._process.kill()
+            self._process.wait()
+        self._log.close()

@@ -1,0 +1,56 @@
+"""The gRPC server that one Unity process dials. Unity calls, and stays blocked until it is answered."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from jaxrl.envs.unity import wire
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # a few cameras pass the default of 4 MiB
+    ("grpc.max_send_message_length", -1),
+    ("grpc.so_reuseport", 0),  # or two runs could share a port, and get each other's messages
+]
+_FAREWELL_SECONDS = 1
+
+
+class Link:
+    """Port 0 is any free one. Raises `OSError` if it cannot listen."""
+
+    def __init__(self, host: str, port: int) -> None:
+        is_ipv6 = ":" in host
+        # gRPC gives no reason for a failure, and logs it at length.
+        socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET).close()
+        self._calls: SimpleQueue[bytes] = SimpleQueue()
+        self._answers: SimpleQueue[bytes] = SimpleQueue()
+        handler = grpc.method_handlers_generic_handler(
+            wire.SERVICE, {wire.METHOD: grpc.unary_unary_rpc_method_handler(self._exchange)}
+        )
+        self._server = grpc.server(ThreadPoolExecutor(1), [handler], options=_OPTIONS)
+        try:
+            self.port: int = self._server.add_insecure_port(f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}")
+        except RuntimeError:
+            raise OSError(0, "Another program has just taken it") from None
+        self._server.start()
+
+    def receive(self, seconds: float) -> bytes | None:
+        with suppress(Empty):
+            return self._calls.get(timeout=seconds)
+        return None
+
+    def answer(self, data: bytes) -> None:
+        self._answers.put(data)
+
+    def close(self) -> None:
+        self.answer(wire.FAREWELL)
+        self._server.stop(_FAREWELL_SECONDS).wait()
+
+    def _exchange(self, request: bytes, context: object) -> bytes:
+        self._calls.put(request)
+        answer = self._answers.get()
+        if answer is wire.FAREWELL:  # for every later call too: a blocked thread would keep Python from exiting
+            self._answers.put(answer)
+        return answer

@@ -1,0 +1,210 @@
+"""Sorting the agents of all scenes into parties, each of which is a world to the trainer.
+
+A scene has no episodes: its areas begin and end theirs independently, and Unity does not say who is in which.
+A party is a multi-agent group, or an agent that is in none. Its episode lasts until it has no member left.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from jaxrl.envs.host.source import Agent, Report, World
+from jaxrl.envs.naming import Spaces
+from jaxrl.envs.unity.behaviour import Behaviour
+from jaxrl.envs.unity.scene import Rows
+from jaxrl.errors import ContractError
+
+Asked = list[tuple[Behaviour, Any, "Member | None"]]  # each row that awaits an action, and whose it is, if they live
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """One life of an agent."""
+
+    behaviour: Behaviour
+    id: int
+    group: int
+    side: int
+    party: "Party"
+    paid: float  # the party's `paid` at this member's last row
+
+    def __repr__(self) -> str:
+        return f"{self.id} of '{self.behaviour.full_name}'"
+
+
+class Party(World):
+    """Its reports are written by the roster. When its episode ends, `reset` gives the next party's first."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(None)
+        self.index = index
+        self.members: dict[Member, None] = {}  # the oldest first
+        self.paid = 0.0  # all the group reward that has been passed on
+        self.opening = _blank()
+
+    def reset(self, seed: int | None) -> Report:
+        opening, self.opening = self.opening, _blank()
+        return opening
+
+    def step(self, actions: dict[Agent, Any]) -> Report:
+        raise TypeError("A party cannot step without the rest of its scene.")
+
+    def spaces(self, agent: Any) -> Spaces:
+        return agent.behaviour.spaces
+
+    def group_of(self, agent: Any) -> str:
+        return agent.behaviour.name
+
+    def team_of(self, agent: Any) -> int:
+        return agent.side
+
+
+class Roster:
+    """`side_of` admits a behaviour's agent, and gives its team's number. `parties` only ever grows."""
+
+    def __init__(self, side_of: Callable[[Behaviour], int]) -> None:
+        self.parties: list[Party] = []
+        self._side_of = side_of
+        self._free: list[int] = []
+        self._members: dict[Hashable, dict[tuple[str, int], Member]] = defaultdict(dict)  # by scene
+        self._groups: dict[tuple[Hashable, int], Party] = {}
+        self._reports: dict[int, Any] = {}  # of this tick, by party
+
+    def reserve(self, count: int) -> None:
+        while len(self.parties) < count:
+            heapq.heappush(self._free, len(self.parties))
+            self.parties.append(Party(len(self.parties)))
+
+    def read(self, scene: Hashable, rows: Rows) -> Asked:
+        """An id's rows are taken in order, as one often ends a life and then begins the next."""
+        living, asked = self._members[scene], list[Any]()
+        newcomers: dict[tuple[str, int], int] = {}  # their places in `asked`
+        finals: dict[Party, list[tuple[Member, float]]] = defaultdict(list)
+        for behaviour, row in rows:
+            key, is_terminal = (behaviour.full_name, row.id), row.done
+            if (member := living.get(key)) is not None:
+                self._pay(member, row)
+                if not is_terminal and row.group == member.group:
+                    self._report(member.party).acting[member] = behaviour.observation(row), behaviour.mask(row)
+                    asked.append((behaviour, row, member))
+                    continue
+                self._end(living.pop(key), row, is_cut=row.interrupted or not is_terminal)
+                finals[member.party].append((member, row.reward + row.group_reward if is_terminal else math.nan))
+            if is_terminal:
+                newcomers.pop(key, None)
+            else:
+                newcomers[key] = len(asked)
+                asked.append((behaviour, row, None))
+        self._close(scene, {party: own for party, own in finals.items() if not party.members})
+        for key, place in newcomers.items():
+            behaviour, row, _ = asked[place]
+            living[key] = self._join(scene, behaviour, row)
+            asked[place] = behaviour, row, living[key]
+        _align({member for _, _, member in asked if member and member.group})
+        # One that ended after its row in the same message must still be sent something.
+        return [(own, row, member if member and member in member.party.members else None) for own, row, member in asked]
+
+    def drop(self, scene: Hashable) -> list[int]:
+        """End all of a scene's lives, and return their parties."""
+        members = self._members.pop(scene, {}).values()
+        parties = {member.party: member.group for member in members}
+        for party, group in parties.items():
+            self._report(party).died.extend(party.members)
+            party.members.clear()
+            self._release(scene, party, group)
+        return [party.index for party in parties]
+
+    def take_reports(self) -> dict[int, Report]:
+        reports, self._reports = self._reports, {}
+        for index, report in reports.items():
+            report.waiting = () if report.done else self.parties[index].members
+        return reports
+
+    def _report(self, party: Party) -> Any:
+        if party.index not in self._reports:
+            self._reports[party.index] = _blank()
+        return self._reports[party.index]
+
+    def _pay(self, member: Member, row: Any) -> None:
+        """Every member is told the group's reward since its own last row, so only the oldest is listened to."""
+        party, report = member.party, self._report(member.party)
+        report.rewards[member] = report.rewards.get(member, 0.0) + row.reward
+        if not member.group:
+            return
+        if not math.isfinite(row.group_reward):
+            raise ContractError(f"The group reward of agent {member} is NaN or infinite.")
+        if member is next(iter(party.members)):
+            news = row.group_reward - (party.paid - member.paid)
+            report.team_rewards[member.side] = report.team_rewards.get(member.side, 0.0) + news
+            party.paid += news
+        member.paid += row.group_reward
+
+    def _end(self, member: Member, row: Any, is_cut: bool) -> None:
+        report = self._report(member.party)
+        report.acting.pop(member, None)
+        if is_cut:
+            report.truncated[member] = member.behaviour.observation(row)
+        else:
+            report.died.append(member)
+        del member.party.members[member]
+
+    def _close(self, scene: Hashable, finals: dict[Party, list[tuple[Member, float]]]) -> None:
+        sides: dict[int, dict[Member, float]] = defaultdict(dict)
+        for party, own in finals.items():
+            member = own[0][0]
+            self._release(scene, party, member.group)
+            if not math.isnan(final := fmean(reward for _, reward in own)):
+                sides[member.side][member] = final
+        for member, result in match_results(list(sides.values())).items():
+            self._report(member.party).results[member] = result
+
+    def _release(self, scene: Hashable, party: Party, group: int) -> None:
+        self._report(party).done, party.paid = True, 0.0
+        self._groups.pop((scene, group), None)
+        heapq.heappush(self._free, party.index)
+
+    def _join(self, scene: Hashable, behaviour: Behaviour, row: Any) -> Member:
+        party = self._groups.get((scene, row.group))
+        if party is None:
+            self.reserve(len(self.parties) + (not self._free))
+            party = self.parties[heapq.heappop(self._free)]
+            if row.group:
+                self._groups[scene, row.group] = party
+        member = Member(behaviour, row.id, row.group, self._side_of(behaviour), party, party.paid)
+        party.members[member] = None
+        report = party.opening if self._report(party).done else self._report(party)
+        report.acting[member] = behaviour.observation(row), behaviour.mask(row)
+        if not math.isfinite(row.reward):
+            raise ContractError(f"The reward of agent {member} is NaN or infinite.")
+        report.birth_rewards[member] = row.reward
+        return member
+
+
+def _align(deciding: set[Member]) -> None:
+    """A newcomer cannot know what its group earned just before it came, until it decides together with the oldest."""
+    for member in deciding:
+        if next(iter(member.party.members), None) in deciding:
+            member.paid = member.party.paid
+
+
+def match_results(sides: list[dict[Any, float]]) -> dict[Any, float]:
+    """From the final rewards of the parties that end in one message, by side. Without an opponent's there is none.
+
+    Areas report in a fixed order, so with as many parties on each side, the n-th have met. Otherwise each is held
+    against the others' mean.
+    """
+    results = {}
+    for own in sides if len(sides) > 1 else []:
+        others = [list(other.values()) for other in sides if other is not own]
+        for place, (party, final) in enumerate(own.items()):
+            best = max(other[place] if len(other) == len(own) else fmean(other) for other in others)
+            results[party] = 0.5 if math.isclose(final, best, abs_tol=1e-6) else float(final > best)
+    return results
+
+
+def _blank() -> Any:
+    return Report(died=[])

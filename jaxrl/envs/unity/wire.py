@@ -1,0 +1,120 @@
+"""The protocol's messages, with the fields that the trainer uses.
+
+Unity's own Python package cannot be installed beside a current JAX, so they are declared here. Packed floats and
+flags are declared as bytes, which NumPy reads without a loop, and a map as the list of entries that it is sent as.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from jaxrl.errors import ContractError
+
+SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
+API_VERSION = "1.5.0"  # only the major has to match
+GO_ON, CLOSE = 200, 400
+STEP, RESET = 0, 1
+PNG = 1
+
+# The type of each field, by its number and name. A star marks a repeated one.
+_MESSAGES = {
+    "Message": {"1 header": "Header", "2 output": "Output", "3 input": "Input"},
+    "Header": {"1 status": "int32", "2 text": "string"},
+    "Output": {"1 step": "StepOutput", "2 init": "InitOutput"},
+    "InitOutput": {"2 api_version": "string", "5 brains": "Brain*", "7 package_version": "string"},
+    "Brain": {"3 old_sizes": "int32*", "6 old_is_continuous": "bool", "7 name": "string", "9 spec": "ActionSpec"},
+    "ActionSpec": {"1 continuous": "int32", "3 branches": "int32*"},
+    "StepOutput": {"2 behaviours": "RowsEntry*", "3 side_channels": "bytes"},
+    "RowsEntry": {"1 name": "string", "2 value": "Rows"},
+    "Rows": {"1 rows": "Row*"},
+    "Row": {
+        "7 reward": "float",
+        "8 done": "bool",
+        "9 interrupted": "bool",
+        "10 id": "int32",
+        "11 forbidden": "bytes",
+        "13 observations": "Observation*",
+        "14 group": "int32",
+        "15 group_reward": "float",
+    },
+    "Observation": {
+        "1 shape": "int32*",
+        "2 compression": "int32",
+        "3 compressed": "bytes",
+        "4 floats": "Floats",
+        "5 mapping": "int32*",
+        "6 properties": "int32*",
+        "8 name": "string",
+    },
+    "Floats": {"1 data": "bytes"},
+    "Input": {"1 step": "StepInput", "2 init": "InitInput"},
+    "InitInput": {
+        "1 seed": "int32",
+        "2 api_version": "string",
+        "3 package_version": "string",
+        "4 capabilities": "Capabilities",
+        "5 num_areas": "int32",
+    },
+    "Capabilities": {
+        "1 base": "bool",
+        "2 concatenated_png": "bool",
+        "3 channel_mapping": "bool",
+        "4 hybrid_actions": "bool",
+        "6 variable_length": "bool",
+        "7 groups": "bool",
+    },
+    "StepInput": {"1 behaviours": "ActionsEntry*", "4 command": "int32", "5 side_channels": "bytes"},
+    "ActionsEntry": {"1 name": "string", "2 value": "Actions"},
+    "Actions": {"1 actions": "Action*"},
+    "Action": {"1 old_values": "bytes", "6 continuous": "bytes", "7 discrete": "int32*"},
+}
+
+
+def _message_class() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="unity.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for key, declared in fields.items():
+            (number, label), kind = key.split(), declared.rstrip("*")
+            field = message.field.add(name=label, number=int(number))
+            field.label = field.LABEL_REPEATED if declared.endswith("*") else field.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Message"))
+
+
+Message = _message_class()
+FAREWELL: bytes = Message(header={"status": CLOSE}).SerializeToString()
+
+
+def malformed(what: str) -> ContractError:
+    return ContractError(f"Unity sent a malformed message: {what}.")
+
+
+def parse(data: bytes) -> Any:
+    try:
+        message = Message.FromString(data)
+    except DecodeError:
+        raise malformed(f"its {len(data):,} bytes are not ML-Agents protocol") from None
+    if not message.header.status:
+        raise malformed("it has no header")
+    return message
+
+
+def greeting(seed: int, num_areas: int) -> bytes:
+    capabilities = {key.split()[1]: True for key in _MESSAGES["Capabilities"]}
+    versions = {"api_version": API_VERSION, "package_version": "jaxrl"}
+    init = {"seed": seed, "capabilities": capabilities, "num_areas": num_areas, **versions}
+    return Message(header={"status": GO_ON}, input={"init": init}).SerializeToString()
+
+
+def command(kind: int, actions: dict[str, list[dict[str, Any]]], side_channels: bytes) -> bytes:
+    """`actions` holds, for each behaviour, the fields of an action for each of its rows that is not terminal."""
+    behaviours = [{"name": name, "value": {"actions": own}} for name, own in actions.items()]
+    step = {"behaviours": behaviours, "command": kind, "side_channels": side_channels}
+    return Message(header={"status": GO_ON}, input={"step": step}).SerializeToString()

@@ -1,0 +1,126 @@
+"""Unity's scenes as host worlds: one tick is one message of each scene, and each party is a world."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.host.exchange import exchange_size
+from jaxrl.envs.host.layout import Need, with_room
+from jaxrl.envs.host.runner import Runner
+from jaxrl.envs.host.source import Source
+from jaxrl.envs.host.worlds import HostWorlds
+from jaxrl.envs.unity.behaviour import Behaviour
+from jaxrl.envs.unity.fleet import Fleet
+from jaxrl.envs.unity.parties import Asked, Roster
+from jaxrl.envs.unity.scene import Rows, Scene
+from jaxrl.envs.unity.survey import Survey
+from jaxrl.errors import ContractError
+from jaxrl.slots.spec import WorldSpec
+
+_LONGEST_ROLLOUT = 16_384
+_TURNS_A_RUN = 10
+
+
+class UnityWorlds(HostWorlds):
+    """`count` grows when there are more parties."""
+
+    def __init__(self, spec: WorldSpec, fleet: Fleet, found: Survey, config: Config) -> None:
+        super().__init__(spec, found.parties, config)
+        self.lanes = [range(self.count)]
+        self._fleet, self._found, self._roster = fleet, found, Roster(self._admit)
+        self._sides = {team: side for side, team in enumerate(sorted(found.teams))}
+        self._spaces = {name: (group.observation_space, group.action_space) for name, group in spec.groups.items()}
+        self._admitted: set[Behaviour] = set()
+        self._asked: dict[Scene, Asked] = {}
+        self._to_reset = set(fleet.scenes) - set(found.waiting)
+        self._rng = np.random.default_rng(config.seed)
+
+    def settled(self, config: Config) -> Config:
+        ppo, self_play = config.ppo, config.self_play
+        if config.unity.buffer_size:
+            ticks = math.ceil(config.unity.buffer_size / self._found.decisions_a_tick(one_team=self_play.enabled))
+            ppo = ppo.model_copy(update={"rollout_length": min(ticks, _LONGEST_ROLLOUT)})
+        if self_play.enabled and not self_play.turn_length:  # the parties of a match cannot draw their sides together
+            self_play = self_play.model_copy(update={"turn_length": math.ceil(config.total_steps / _TURNS_A_RUN)})
+        return config.model_copy(update={"ppo": ppo, "self_play": self_play})
+
+    def start(self, stream: Sequence[int]) -> None:
+        self._roster.reserve(self.count)
+        for_tables = self._config.with_env(params={}, max_episode_ticks=None)  # those are for whole scenes
+        self.runner = Runner(Source(self._roster.parties), self.lanes, for_tables, self)
+        self._allocate(self.spec)
+        self._fleet.set_lessons(self._lessons)
+        for scene in self._found.waiting:
+            scene.reset()
+        self._fleet.statistics.take()
+        self.receive(0)
+
+    def send(self, lane: int) -> None:
+        actions: dict[Any, Any] = {}
+        for index in self._reported:
+            actions |= self.runner.tables[index].actions()
+        for scene, asked in self._asked.items():
+            if scene in self._to_reset or scene.ticks >= (self._config.env.max_episode_ticks or math.inf):
+                self._to_reset.discard(scene)
+                scene.reset()
+            else:
+                scene.act((own, actions[who] if who else own.any_action(row, self._rng)) for own, row, who in asked)
+
+    def receive(self, lane: int) -> list[int]:
+        heard = self._fleet.gather(stop=self.stop, allow_restart=self._allow_restart)
+        lost = []
+        for scene in self._fleet.scenes:
+            if scene.was_reset:
+                lost += self._roster.drop(scene)
+                scene.was_reset = False
+        self._record(heard)
+        return lost
+
+    def take_stats(self) -> dict[str, float]:
+        return self._fleet.statistics.take()
+
+    def close(self) -> None:
+        self._fleet.close()
+
+    def make_room(self, need: Need) -> None:
+        self._allocate(with_room(self.spec, [need], self._config))
+
+    def _record(self, heard: dict[Scene, Rows]) -> None:
+        self._asked = {scene: self._roster.read(scene, rows) for scene, rows in heard.items()}
+        if len(self._roster.parties) > self.count:
+            self.count = max(len(self._roster.parties), 2 * self.count)
+            self.lanes = [range(self.count)]
+            self._roster.reserve(self.count)
+            self.runner.take_on(self.lanes)
+            self._allocate(replace(self.spec))  # a new spec is how the collector knows
+        self._reported = self._roster.take_reports()
+        self.runner.record(0, self._reported.items())
+
+    def _admit(self, behaviour: Behaviour) -> int:
+        name = behaviour.name
+        if behaviour not in self._admitted:
+            self._admitted.add(behaviour)
+            if self._spaces.setdefault(name, behaviour.spaces) != behaviour.spaces:
+                raise ContractError(
+                    f"'{behaviour.full_name}' has the spaces {behaviour.spaces}, but the policy of '{name}' has "
+                    f"{self._spaces[name]}. Agents with other sensors or actions need another Behavior Name."
+                )
+            if self._config.groups and name not in self._config.groups:
+                listed = ", ".join(self._config.groups)
+                self.warn(f"The behaviour '{name}' is not among the config's ({listed}). It gets the shared settings.")
+            if behaviour.team not in self._sides and self._config.self_play.enabled:
+                self.warn(f"Team {behaviour.team} was not there at the start. It plays as team {max(self._sides)}.")
+        return self._sides.get(behaviour.team, len(self._sides) - 1)
+
+    def _tell_lessons(self) -> None:
+        self._fleet.set_lessons(self._lessons)
+        if self._config.unity.reset_on_lesson:
+            self._to_reset.update(self._fleet.scenes)
+
+    def _allocate(self, spec: WorldSpec) -> None:
+        self._move_to(spec, bytearray(exchange_size(spec, self.count)))
+        self.runner.bind(spec, self.exchange)

@@ -1,0 +1,49 @@
+"""`jaxrl train`, with the ways that `mlagents-learn` has of naming, resuming, replacing and only playing a run."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config.load import load_config, to_data
+from jaxrl.config.mlagents.stock import CheckpointSettings
+from jaxrl.deploy.evaluate import rounds
+from jaxrl.errors import ConfigError
+from jaxrl.storage import run_folder
+from jaxrl.training.display import say
+from jaxrl.training.table import evaluation_table
+from jaxrl.training.train import train
+
+
+def launch(config: str | None, overrides: Mapping[str, Any], run_dir: Path | None, flags: Mapping[str, Any]) -> None:
+    """`flags` are the `checkpoint_settings` that the command line gives, which win over a trainer config's."""
+    stock = load_config(config, overrides).stock if config else None
+    given = (stock.checkpoint_settings if stock else CheckpointSettings()).model_copy(update=flags)
+    if flags.keys() & {"run_id", "results_dir"} and run_dir:
+        raise ConfigError("Give either --run-dir, or --run-id and --results-dir.")
+    if flags.keys() >= {"resume", "force"}:
+        raise ConfigError("--resume goes on with a run, and --force starts it anew. Give only one.")
+    if run_dir is None and (stock or flags.keys() & {"run_id", "results_dir"}):
+        run_dir = given.folder(given.run_id)
+    if given.initialize_from and "init_from" not in overrides:
+        overrides = {**overrides, "init_from": str(given.folder(given.initialize_from))}
+    resume = given.resume and "force" not in flags
+    if given.inference:
+        _only_play(run_dir if resume else overrides.get("init_from", run_dir), config, overrides)
+        return
+    if given.force and not resume and run_dir and (moved := run_folder.set_aside(run_dir.expanduser())):
+        say(f"The run that was in {run_dir} is now in {moved}.")
+    train(config, run_dir=run_dir, resume=resume, **overrides)
+
+
+def _only_play(run_dir: Path | str | None, config: str | None, overrides: Mapping[str, Any]) -> None:
+    """The network is the run's own, and the scene is the one that this command names."""
+    if run_dir is None:
+        raise ConfigError("--inference plays a trained run. Name it with --run-id or --run-dir.")
+    if config:
+        keys = to_data(load_config(config, overrides))
+        overrides = {key: keys[key] for key in ("seed", "env", "unity")}
+    say(f"Playing the policy in {run_dir}, without learning. Ctrl-C stops it.")
+    with suppress(KeyboardInterrupt):
+        for result in rounds(run_dir, overrides):
+            say(evaluation_table(result))

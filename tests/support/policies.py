@@ -1,0 +1,27 @@
+"""Untrained policies for any spaces."""
+
+import jax
+import numpy as np
+
+from jaxrl.config.schema import NetworkConfig
+from jaxrl.policy.model import Model
+from jaxrl.slots.spec import GroupSpec
+
+
+def policy(observations, actions, **network):
+    """With weights large enough that actions reach their bounds, and that no branch is near a tie."""
+    model, rng = (
+        Model(GroupSpec("agent", 1, observations, actions), NetworkConfig(hidden=8, **network)),
+        np.random.default_rng(0),
+    )
+
+    def fill(path, like):
+        values = rng.normal(size=like.shape) * (1.4 / np.sqrt(like.shape[0]) if like.ndim == 2 else 0.3)
+        return np.asarray(1 + values**2 if "variance" in str(path) else values, like.dtype)
+
+    weights = jax.tree.map_with_path(fill, model.weight_types())
+    for name, space in model.group.inputs.items():
+        if space.dtype == np.uint8 and name in weights.obs_moments:
+            own = weights.obs_moments[name]
+            weights.obs_moments[name] = own.replace(mean=own.mean + 128, variance=own.variance * 5000)
+    return model, weights
