@@ -50,7 +50,8 @@ def quick_compile_options() -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
-    older_emitters = {"xla_cpu_use_fusion_emitters": False}  # three times quicker again, where XLA still has them
+    # Three times quicker again, where XLA still has them.
+    older_emitters: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     with suppress(jax.errors.JaxRuntimeError):
         jax.jit(lambda: None).lower().compile(older_emitters)
         options |= older_emitters

@@ -93,10 +93,10 @@ debug: false
     [
         ("trainer_type: ppo", "trainer_type: sac", ["line 3", "SAC"]),
         ("      extrinsic:", "      gail: {demo_path: a}\n      curiosity:\n      extrinsic:", ["GAIL", "curiosity"]),
-        ("time_horizon: 64", "behavioral_cloning: {steps: 1}", ["line 23", "cloning"]),
+        ("time_horizon: 64", "behavioral_cloning: {steps: 1}", ["line 25", "cloning"]),
         ("lambd:", "lambda:", ["line 10", "Did you mean 'lambd'?"]),
-        ("time_horizon:", "batch_size:", ["line 23", "under hyperparameters"]),
-        ("memory_size: 128", "memory_size: 3", ["line 17", "multiple of 2"]),
+        ("time_horizon:", "batch_size:", ["line 25", "under hyperparameters"]),
+        ("memory_size: 128", "memory_size: 3", ["line 19", "multiple of 2"]),
         ("behaviors:\n  Recall:\n", "default:\n    trainer: ppo\n", ["old flat format", "upgrade_config"]),
     ],
 )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from jaxrl.config.mlagents import stock
 from jaxrl.config.mlagents.stock import Stock
@@ -23,7 +23,7 @@ _UNSUPPORTED = {
     ("behavioral_cloning",): f"behavioural cloning is not supported. {_WITHOUT}",
     ("init_path",): "PyTorch checkpoints are not supported. --initialize-from takes a run of jaxrl.",
 }
-_HOMES = {
+_HOMES: dict[str, type[BaseModel]] = {
     "under a behaviour": stock.Trainer,
     "under hyperparameters": stock.Hyperparameters,
     "under network_settings": stock.Network,

@@ -47,7 +47,8 @@ class OwnEncoders:
             graph.input.remove(next(tensor for tensor in graph.input if tensor.name == result))
             graph.node.extend(own.graph.node)
             graph.initializer.extend(own.graph.initializer)
-        nodes = _in_order(list(graph.node), {tensor.name for tensor in (*graph.input, *graph.initializer)} | {""})
+        given = {tensor.name for tensor in graph.input} | {tensor.name for tensor in graph.initializer}
+        nodes = _in_order(list(graph.node), given | {""})
         del graph.node[:]
         graph.node.extend(nodes)
         return model

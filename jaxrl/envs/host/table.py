@@ -222,10 +222,10 @@ class SlotTable:
 
     def _seats_of(self, agent: Agent) -> Seats:
         """Comparing spaces is slow, so the answer is kept for as long as they are the same objects."""
-        if (name := self.world.group_of(agent)) is not None:
-            if name not in self._groups:
+        if (declared := self.world.group_of(agent)) is not None:
+            if declared not in self._groups:
                 self._make_room(agent)
-            return self._groups[name]
+            return self._groups[declared]
         given = self.world.spaces(agent)
         key = (pattern_group(agent, self._config), *map(id, given))
         if key not in self._group_cache:
