@@ -10,7 +10,7 @@ from uuid import UUID
 
 import grpc
 import numpy as np
-from encoding import fields, inside, nested, packed, real, unpacked, whole
+from encoding import fields, inside, nested, packed, real, remembered, unpacked, whole
 
 ENGINE = UUID("e951342c-4f7e-11ea-b238-784f4387d1f7").bytes_le
 PARAMETERS = UUID("534c891e-810f-11ea-a9d0-822485860400").bytes_le
@@ -161,8 +161,8 @@ class Academy:
             return
         actions = {inside(entry, 1).decode(): fields(inside(entry, 2))[1] for entry in given[1]}
         for name, own in asking.items():
-            for (agent, forbidden), action in zip(own, map(fields, actions[name]), strict=True):
-                self._apply(agent, forbidden, np.frombuffer(b"".join(action[6]), "<f4"), unpacked(b"".join(action[7])))
+            for (agent, forbidden), action in zip(own, actions[name], strict=True):
+                self._apply(agent, forbidden, *read_action(action))
 
     def _apply(self, agent, forbidden, continuous, discrete):
         assert len(continuous) == agent.continuous and all(abs(value) <= 1 for value in continuous)
@@ -183,6 +183,12 @@ class Academy:
                 self.engine[first] = struct.unpack(["<4xii", "<4xi", "<4xf", "<4xi", "<4xi"][first], payload)
             elif channel == PARAMETERS:
                 self.parameters[payload[4 : 4 + first].decode()] = sampler(payload[4 + first :])
+
+
+@remembered
+def read_action(data):
+    action = fields(data)
+    return np.frombuffer(b"".join(action[6]), "<f4").tolist(), unpacked(b"".join(action[7]))
 
 
 def sampler(data):

@@ -2,8 +2,12 @@
 
 import struct
 from collections import defaultdict
+from functools import lru_cache
+
+remembered = lru_cache(4096)  # the player is timed beside the trainer, so it should be quick
 
 
+@remembered
 def varint(value):
     if 0 <= value < 128:
         return bytes([value])
@@ -11,20 +15,27 @@ def varint(value):
     return bytes([value & 127 | 128]) + varint(value >> 7)
 
 
+@remembered
 def whole(number, value):
     return varint(number << 3) + varint(int(value)) if value else b""
 
 
+@remembered
 def real(number, value):
     return varint(number << 3 | 5) + struct.pack("<f", value) if value else b""
 
 
 def nested(number, *parts):
-    data = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
+    data = parts[0].encode() if parts and isinstance(parts[0], str) else b"".join(parts)
     return varint(number << 3 | 2) + varint(len(data)) + data
 
 
 def packed(number, values):
+    return _packed(number, tuple(values))
+
+
+@remembered
+def _packed(number, values):
     return nested(number, *(varint(int(value)) for value in values)) if len(values) else b""
 
 
