@@ -37,10 +37,10 @@ def test_the_final_squad_beats_its_past(seed):
         assert result["score"] - 3 * result["score_stderr"] > 0.5
 
 
-def test_a_far_goal_is_found_only_with_lessons(seed):
-    runs = [jaxrl.train("walk_curriculum", seed=seed, **keys) for keys in ({}, {"env.params.distance": 60})]
-    taught, untaught = (jaxrl.evaluate(run.dir, episodes=256)["success_rate"] for run in runs)
-    report(f"walk_curriculum {seed}", taught=taught, untaught=untaught)
+def test_a_long_lock_is_opened_only_with_lessons(seed):
+    runs = [jaxrl.train("lock", seed=seed, **keys) for keys in ({}, {"env.params.length": 20})]
+    taught, untaught = (jaxrl.evaluate(run.dir, episodes=256)["opened"] for run in runs)
+    report(f"lock {seed}", taught=taught, untaught=untaught)
     assert taught > 0.9 and untaught < 0.1
 
 
