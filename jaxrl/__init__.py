@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxrl.deploy.video import play
     from jaxrl.slots.contract import SlotEnv, TimeStep
     from jaxrl.training.check import check
+    from jaxrl.training.sweep import sweep
     from jaxrl.training.train import Run, train
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "load_policy",
     "play",
     "plot",
+    "sweep",
     "train",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "load_policy": "deploy.policy",
     "play": "deploy.video",
     "plot": "deploy.plots.plot",
+    "sweep": "training.sweep",
     "train": "training.train",
 }
 

@@ -3,9 +3,10 @@
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -36,6 +37,7 @@ Deterministic = Annotated[bool, typer.Option("--deterministic", help="Take the m
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")]
 Against = Annotated[str | None, typer.Option(help="Who plays the other teams: random, or a run's folder.")]
 _OPTIONS = {"run_dir", "resume", "episodes", "lives", "deterministic", "best", "against", "output", "ticks", "fps", "x"}
+_OPTIONS |= {"seeds", "grid", "cluster", "coordinator", "processes", "process_id"}
 
 
 @app.command()
@@ -55,8 +57,13 @@ def train(
     time_scale: Annotated[float | None, typer.Option(help="Sets unity.time_scale.")] = None,
     base_port: Annotated[int | None, typer.Option(help="Sets unity.base_port.")] = None,
     env_args: Annotated[list[str] | None, typer.Option(metavar="...", help="All that follows is the build's.")] = None,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Join the other tasks of a SLURM job or TPU pod.")] = False,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
+    processes: Annotated[int | None, typer.Option(help="How many processes join at --coordinator.")] = None,
+    process_id: Annotated[int | None, typer.Option(help="Which of them this is, from 0.")] = None,
 ) -> None:
     """Train a policy. With no arguments, train the built-in arena."""
+    from jaxrl.config.cluster import join
     from jaxrl.training.launch import launch
 
     config, overrides = _split(settings)
@@ -69,11 +76,27 @@ def train(
     overrides |= _given(keys | {"unity.base_port": base_port, "unity.args": env_args or None})
     switches = {name: True for name, on in [("resume", resume), ("force", force), ("inference", inference)] if on}
     names = _given({"run_id": run_id, "results_dir": results_dir, "initialize_from": initialize_from})
-    try:
+    if cluster or (coordinator, processes, process_id) != (None, None, None):
+        join(coordinator, processes, process_id)
+    with _explaining_interruption():
         launch(config, overrides, run_dir, switches | names)
-    except KeyboardInterrupt as stop:
-        print(stop if isinstance(stop, Interrupted) else "Stopped at once, without saving.", file=sys.stderr)
-        sys.exit(1)
+
+
+@app.command()
+def sweep(
+    settings: Settings = None,
+    seeds: Annotated[int | None, typer.Option(help="How many seeds, from `seed` on. [default: 3]")] = None,
+    grid: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Repeat it for more keys.")] = None,
+    run_dir: Annotated[Path | None, typer.Option(help="It gets a folder a run. [default: a new one in runs/]")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with every run that has not finished.")] = False,
+) -> None:
+    """Train several seeds and settings of a JAX world in one program."""
+    config, overrides = _split(settings)
+    values = parse_overrides(
+        f"{key}=[{own.strip('[]')}]" for key, _, own in (word.partition("=") for word in grid or [])
+    )
+    with _explaining_interruption():
+        jaxrl.sweep(config, seeds=seeds, grid=values or None, run_dir=run_dir, resume=resume, **overrides)
 
 
 @app.command()
@@ -167,13 +190,28 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(_with_env_args(sys.argv[1:] if arguments is None else arguments), prog_name="jaxrl")
     except JaxrlError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(f"Error: {error}", error.exit_status)
     except Exception as error:
         if not is_from_users_code(error):
             raise
-        print(users_traceback(error), end="", file=sys.stderr)
-        sys.exit(1)
+        _fail(users_traceback(error).rstrip("\n"), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    cluster = sys.modules.get("jaxrl.config.cluster")  # importing it would load JAX
+    if cluster and cluster.process_count() > 1:
+        print(f"[process {cluster.process_index()}] {message}", file=sys.stderr)
+        cluster.leave(status)
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+@contextmanager
+def _explaining_interruption() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        _fail(str(stop) if isinstance(stop, Interrupted) else "Stopped at once, without saving.", 1)
 
 
 def _with_env_args(arguments: list[str]) -> list[str]:
@@ -197,7 +235,7 @@ def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 
 def _overrides(words: list[str]) -> dict[str, Any]:
     overrides = parse_overrides(words)
-    for key in overrides.keys() & {"config", "runs", "metrics", "timeline", *_OPTIONS}:
+    for key in overrides.keys() & {"config", "runs", "metrics", "timeline", "callback", *_OPTIONS}:
         how = f"Use the option --{key.replace('_', '-')}" if key in _OPTIONS else "See --help for how to give it"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides

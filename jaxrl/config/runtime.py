@@ -33,6 +33,16 @@ def find_device(platform: str) -> Any:
         ) from None
 
 
+def find_devices(platform: str, most: int | None) -> list[Any]:
+    """Of all processes, in their order, and at `most` that many of each."""
+    found = jax.devices(find_device(platform).platform)
+    processes = sorted({device.process_index for device in found})
+    by_process = [[device for device in found if device.process_index == index][:most] for index in processes]
+    if len(counts := {len(own) for own in by_process}) > 1:
+        raise ConfigError(f"The processes have from {min(counts)} to {max(counts)} devices. Set devices={min(counts)}.")
+    return [device for own in by_process for device in own]
+
+
 def describe_device(device: Any) -> str:
     if device.platform != "cpu":
         return f"{device.platform.upper()} ({device.device_kind})"
@@ -40,9 +50,9 @@ def describe_device(device: Any) -> str:
     return f"CPU ({cores} core{'' if cores == 1 else 's'})"
 
 
-def jit_for_once(function: Callable[..., Any]) -> Any:
+def jit_for_once(function: Callable[..., Any], **options: Any) -> Any:
     """For what runs once a run: on a CPU, optimising it would take far longer than running it."""
-    return jax.jit(function, compiler_options=quick_compile_options())
+    return jax.jit(function, compiler_options=quick_compile_options(), **options)
 
 
 @cache

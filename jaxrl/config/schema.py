@@ -185,6 +185,12 @@ class CheckpointConfig(Section):
     environment's `stats`. `null` is `episode_return`, or under self-play `elo`."""
 
 
+class WandbConfig(Section):
+    project: str | None = None
+    """Also log the metrics to this Weights & Biases project. It needs the extra `wandb`, whose own `WANDB_*`
+    variables set the rest."""
+
+
 class Config(Section):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """Seeds the weights, the worlds and the actions."""
@@ -192,6 +198,8 @@ class Config(Section):
     """The run ends with the update that reaches this many decisions."""
     platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], Word] = "auto"
     """What to run on. `auto` takes a GPU or TPU when there is one."""
+    devices: Count | None = None
+    """The most devices that each process uses. `null` is all of them."""
     init_from: str | None = None
     """An earlier run's folder, or one of its checkpoints, whose weights a new run starts from."""
     env: EnvConfig = EnvConfig()
@@ -200,6 +208,7 @@ class Config(Section):
     groups: Annotated[dict[str, GroupConfig], Named] = {}
     self_play: SelfPlayConfig = SelfPlayConfig(enabled=False)
     checkpoint: CheckpointConfig = CheckpointConfig()
+    wandb: WandbConfig = WandbConfig()
     unity: UnityConfig = UnityConfig()
 
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written

@@ -1,7 +1,8 @@
 """Many worlds of one `SlotEnv`: stepped together, reset when done, and held to the contract."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +58,11 @@ class JaxWorlds:
         first, _ = jax.eval_shape(self._reset_one, key, self._params.last)
         _, tick, _, _ = jax.eval_shape(self._step_one, key, first, self._action_types())
         self.stat_names = tuple(tick.world.stats)
+
+    def with_count(self, count: int) -> Self:
+        fewer = copy.copy(self)
+        fewer.count = count
+        return fewer
 
     def reset(self, key: jax.Array, count: int, lessons: Any = None) -> tuple[WorldsState, Flags]:
         """Without `lessons`, the last ones are in force."""

@@ -65,5 +65,5 @@ def learn(
             models[name], configs[name], learners[name], group, carried, own, hypers[name], group_key
         )
         summed = (own.value.sum(-1), own.target.sum(-1), own.advantage)
-        reports[name] = LearnReport(steps, *(Moments.of(values, own.ready) for values in summed))
+        reports[name] = LearnReport(steps, *(Moments.of(values, own.ready).pooled() for values in summed))
     return learners, next_carry, reports

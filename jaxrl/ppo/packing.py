@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.slots import across
 from jaxrl.slots.packed import positions
 
 
@@ -30,16 +31,23 @@ def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int) ->
     # A count that rises by 1 at each decision, and by 1 more at anything that memory must not flow across.
     barrier = jnp.roll(ended, 1, axis=0).at[:2].set(True)
     counter = jnp.cumsum(slot_major(decided.astype(jnp.int32) + barrier))
-    stream = positions(slot_major(ready), -(-ready.size // length) * length).reshape(-1, length)
+    stream = _stream(slot_major(ready), length)
     valid = stream < ready.size
     stream = jnp.where(valid, stream, 0)
-    follows = jnp.diff(counter[stream], axis=1) == 1
+    follows = (jnp.diff(counter[stream], axis=1) == 1) & valid[:, :-1]
     return Rows(
         index=(stream % times) * slots + stream // times,
         valid=valid,
         reload=~valid | ~jnp.pad(follows, ((0, 0), (1, 0))),
-        filled=valid[:, 0].sum(dtype=jnp.int32),
+        filled=valid.any(1).sum(dtype=jnp.int32),
     )
+
+
+def _stream(flags: jax.Array, length: int) -> jax.Array:
+    """`positions` as rows. A device begins where the one before left off, so rows are cut as on one device."""
+    rows = -(-len(flags) // length) + (across.device_count() > 1)
+    stream = positions(flags, rows * length)
+    return jnp.roll(stream, across.total_before(flags.sum()) % length).reshape(rows, length)
 
 
 def shuffle(rows: Rows, key: jax.Array) -> jax.Array:
@@ -49,15 +57,16 @@ def shuffle(rows: Rows, key: jax.Array) -> jax.Array:
 
 
 def minibatch_count(rows: Rows, size: int) -> jax.Array:
-    return (rows.filled + size - 1) // size
+    """All devices take as many steps as the fullest needs."""
+    return across.largest((rows.filled + size - 1) // size)
 
 
-def minibatch(rows: Rows, order: jax.Array, number: jax.Array, size: int) -> Rows:
-    """Minibatch `number` of at most `size` rows, as `[step, row]`.
+def minibatch(rows: Rows, order: jax.Array, number: jax.Array, count: jax.Array, size: int) -> Rows:
+    """Minibatch `number` of `count`, of at most `size` rows, as `[step, row]`.
 
     The rows are dealt out like cards, so no minibatch has more than one row more than another.
     """
-    places = number + minibatch_count(rows, size) * jnp.arange(size)
+    places = number + count * jnp.arange(size)
     used = places < rows.filled
     chosen = order[jnp.where(used, places, 0)]
     return Rows(rows.index[chosen].T, rows.valid[chosen].T & used, rows.reload[chosen].T, used.sum())

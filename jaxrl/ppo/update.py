@@ -16,6 +16,7 @@ from jaxrl.ppo.optimizer import OptimizerState, descend
 from jaxrl.ppo.packing import Rows, minibatch, minibatch_count, pack, shuffle
 from jaxrl.ppo.returns import Returns
 from jaxrl.rollout.trajectory import Decision, GroupTrajectory
+from jaxrl.slots import across
 from jaxrl.slots.moments import Moments
 from jaxrl.slots.packed import chunk_size, fold_flagged, merge_axes, take
 
@@ -50,7 +51,8 @@ def update(
     """With no ready decision, the weights and the optimiser stay exactly as they are."""
     weights = learner.weights
     if model.config.normalize_values:
-        weights = with_value_moments(weights, weights.value_moments.merge(Moments.of(returns.target, returns.ready)))
+        targets = Moments.of(returns.target, returns.ready).pooled()
+        weights = with_value_moments(weights, weights.value_moments.merge(targets))
     rows = pack(returns.ready, returns.decided, returns.ended, row_length(model, config))
     advantage, target = standardize(returns.advantage, returns.ready).ravel(), merge_axes(returns.target, 3)
 
@@ -73,7 +75,7 @@ def row_length(model: Model, config: PPOConfig) -> int:
 
 def standardize(advantage: jax.Array, ready: jax.Array) -> jax.Array:
     """Over the whole rollout, so that a minibatch of one or two decisions is no special case."""
-    moments = Moments.of(advantage, ready)
+    moments = Moments.of(advantage, ready).pooled()
     spread = jnp.sqrt(moments.variance)
     # An overflowed spread would turn every advantage into a quiet 0; a NaN gets the steps skipped and counted.
     return (advantage - moments.mean) / jnp.where(jnp.isfinite(spread), spread + 1e-8, jnp.nan)
@@ -90,13 +92,13 @@ def _run_epochs(
 ) -> tuple[Learner, StepSums]:
     """One loop with a traced bound, so that it compiles once and runs only over the filled rows."""
     count, length = rows.index.shape
-    size = min(max(config.minibatch_size // length, 1), count)
+    size = min(max(config.minibatch_size // (length * across.device_count()), 1), count)
     minibatches = minibatch_count(rows, size)
-    orders = jax.vmap(shuffle, (None, 0))(rows, jax.random.split(key, config.epochs))
+    orders = jax.vmap(shuffle, (None, 0))(rows, jax.random.split(across.own_key(key), config.epochs))
 
     def step(state: Any) -> Any:
         number, learner, totals = state
-        batch = gather(minibatch(rows, orders[number // minibatches], number % minibatches, size))
+        batch = gather(minibatch(rows, orders[number // minibatches], number % minibatches, minibatches, size))
         learner, sums, drifted = gradient_step(model, config, learner, batch, hyper)
         return (
             jnp.where(drifted, config.epochs * minibatches, number + 1),
@@ -116,6 +118,7 @@ def gradient_step(
     """Also says whether the policy has drifted past the target KL, in which case no step is taken."""
     weights = learner.weights
     (loss, sums), grads = jax.value_and_grad(ppo_loss, has_aux=True)(weights.params, model, weights, batch, hyper)
+    (loss, grads), sums = across.weighted_mean((loss, grads), sums.count, sums)
     drifted = sums.approx_kl > KL_MARGIN * hyper.target_kl * jnp.maximum(sums.count, 1)
     wanted = (sums.count > 0) & ~drifted
     params, optimizer, norm = descend(
@@ -141,4 +144,6 @@ def _observe(model: Model, moments: dict[str, Moments], group: GroupTrajectory) 
         return {name: moments[name].merge(seen[name]) for name in moments}
 
     fits = _MOST_FLOATS // max(sum(part.size // flags.size for part in obs.values()), 1) + 1
-    return fold_flagged(merge, moments, flags, min(chunk_size(flags.size, smallest_on_cpu=1024), fits))
+    unweighted = {name: own.replace(count=jnp.zeros_like(own.count)) for name, own in moments.items()}
+    new = fold_flagged(merge, unweighted, flags, min(chunk_size(flags.size, smallest_on_cpu=1024), fits))
+    return {name: moments[name].merge(new[name].pooled()) for name in moments}

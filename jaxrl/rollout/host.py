@@ -23,8 +23,8 @@ from jaxrl.slots.spec import WorldSpec
 class HostCollector:
     """A trajectory is valid until the next `collect`, which writes over its buffers."""
 
-    def __init__(self, worlds: HostWorlds, length: int) -> None:
-        self._worlds, self._length = worlds, length
+    def __init__(self, worlds: HostWorlds, length: int, with_cluster: bool = False) -> None:
+        self._worlds, self._length, self._with_cluster = worlds, length, with_cluster
         self._spec: WorldSpec | None = None
         self._stored: dict[str, Stored] = {}
         self._record = Record(length)
@@ -37,12 +37,18 @@ class HostCollector:
             for lane in range(len(self._rows)):
                 if time > 0:
                     lost = self._worlds.receive(lane)
-                    if self._worlds.spec is not self._spec:
-                        self._matchups = transplant(self._matchups, self._adopt(players_for, key))
+                    self._follow_growth(players_for, key)
                     self._finish_tick(time - 1, lane, lost)
                 if time < self._length:
                     self._start_tick(time, lane)
+        if self._with_cluster:
+            self._worlds.grow_with_cluster()
+            self._follow_growth(players_for, key)
         return self._trajectory()
+
+    def _follow_growth(self, players_for: Callable[[WorldSpec], Players], key: jax.Array) -> None:
+        if self._worlds.spec is not self._spec:
+            self._matchups = transplant(self._matchups, self._adopt(players_for, key))
 
     def _adopt(self, players_for: Callable[[WorldSpec], Players], key: jax.Array) -> Matchup | None:
         worlds = self._worlds

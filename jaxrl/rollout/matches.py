@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxrl.rollout.tally import Tally
 from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.slots import across
 from jaxrl.slots.events import VOID
 from jaxrl.slots.lifecycle import of_own_team
 
@@ -40,4 +41,4 @@ def score_table(trajectory: Trajectory, sums: Tally, opponents: int) -> jax.Arra
     ended, result = results(trajectory, sums)
     table = jnp.zeros((opponents, trajectory.world.team_done.shape[-1], 2), jnp.float32)
     played = jnp.stack([ended, jnp.where(ended, result, 0)], axis=-1)
-    return table.at[trajectory.matchups.opponent + 1, trajectory.matchups.side].add(played)
+    return across.total(table.at[trajectory.matchups.opponent + 1, trajectory.matchups.side].add(played))

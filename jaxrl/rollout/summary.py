@@ -9,6 +9,7 @@ from flax import struct
 
 from jaxrl.rollout.tally import Tally
 from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.slots import across
 from jaxrl.slots.spec import SOLE_GROUP
 
 Metrics = dict[str, Any]
@@ -21,10 +22,11 @@ class Summary(struct.PyTreeNode):
     stats: dict[str, jax.Array]
 
 
-def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
-    """`sums` is the tick-by-tick output of `tally.count`."""
+def summarize(trajectory: Trajectory, sums: Tally, real_worlds: int | None = None) -> Summary:
+    """`sums` is the tick-by-tick output of `tally.count`. `real_worlds` is over all devices, and without padding."""
     ours, groups = trajectory.own_side(), {}
     world = ours.world
+    env_steps = len(world.done) * (real_worlds or world.done.shape[1])
     for name, group in ours.groups.items():
         presence, outcome, tally = group.presence, group.outcome, sums.groups[name]
         groups[name] = {
@@ -37,19 +39,20 @@ def summarize(trajectory: Trajectory, sums: Tally) -> Summary:
             "other_reward": (world.team_reward * tally.teams).sum(),
             "alive": trajectory.groups[name].presence.alive.sum(),
             "episodes": trajectory.own_episodes([tally.teams]).sum(),
-            "slots": jnp.float32(presence.alive.size),
             "life_return": jnp.where(outcome.ended, tally.life_return, 0).sum(),
             "life_length": jnp.where(outcome.ended, tally.life_length, 0).sum(),
             "episode_return": jnp.where(world.done, sums.episode_return(name), 0).sum(),
         }
     ended = trajectory.own_episodes(own.teams for own in sums.groups.values()) if trajectory.parties else world.done
     totals = {
-        "env_steps": jnp.int32(world.done.size),
         "episodes": ended.sum(),
         "other_reward": world.team_reward.sum() + world.stray_reward.sum(),
         "episode_return": jnp.where(world.done, sums.episode_return(), 0).sum(),
     }
-    return Summary(groups, totals, {name: values.sum() for name, values in world.stats.items()})
+    groups, totals, stats = across.total((groups, totals, {name: own.sum() for name, own in world.stats.items()}))
+    for name, group in ours.groups.items():
+        groups[name]["slots"] = jnp.float32(env_steps * group.trained.shape[-1])
+    return Summary(groups, totals | {"env_steps": jnp.int32(env_steps)}, stats)
 
 
 def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:

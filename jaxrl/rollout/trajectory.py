@@ -66,6 +66,15 @@ class Trajectory(struct.PyTreeNode):
         took_part = jnp.stack([own.any(-1) for own in teams]).any(0)
         return self.world.done & (took_part | (self.matchups is None and not self.parties))
 
+    def only(self, real: jax.Array) -> "Trajectory":
+        """With no one and nothing in the worlds that are not `real`."""
+        ticks, groups = jnp.broadcast_to(real, self.world.done.shape), {}
+        for name, group in self.groups.items():
+            events = {field: getattr(group, field) for field in ("presence", "trained", "unblocked", "outcome")}
+            after = where_slots(real, group.next_presence, 0)
+            groups[name] = group.replace(**where_slots(ticks, events, 0), next_presence=after)
+        return self.replace(groups=groups, world=where_slots(ticks, self.world, 0))
+
     def own_side(self) -> "Trajectory":
         """For the metrics: to the latest policy, its opponents are part of the world and not among its lives."""
         if self.matchups is None:

@@ -13,6 +13,7 @@ from flax import struct
 from gymnasium import spaces
 
 from jaxrl.errors import ContractError, JaxrlError
+from jaxrl.slots import across
 from jaxrl.slots.events import Obs, Tick, View
 from jaxrl.slots.reading import WorldStep
 from jaxrl.slots.spaces import choices_of
@@ -51,7 +52,7 @@ class Faults(struct.PyTreeNode):
     @classmethod
     def of(cls, *checks: tuple[Flags, jax.Array]) -> Self:
         flat = [own.ravel() for flags, _ in checks for own in flags.values()]
-        return cls(jnp.concatenate(flat).any(), checks)
+        return cls(across.total(jnp.concatenate(flat).any()), checks)
 
 
 def view_flags(step: WorldStep, views: dict[str, View], spec: WorldSpec, allow_empty_masks: bool) -> Flags:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.slots import across
 from jaxrl.slots.events import where_slots
 
 
@@ -31,6 +32,14 @@ class Moments(struct.PyTreeNode):
         mean = where_slots(counts, values, 0).sum(axes) / jnp.maximum(count, 1)
         variance = where_slots(counts, jnp.square(values - mean), 0).sum(axes) / jnp.maximum(count, 1)
         return cls(count, mean, variance)
+
+    def pooled(self) -> Self:
+        """Of the samples of all devices together."""
+        if across.device_count() == 1:
+            return self
+        mean, count = across.weighted_mean(self.mean, self.count, self.count)
+        spread = jnp.where(self.count > 0, self.variance + jnp.square(self.mean - mean), 0)
+        return self.replace(count=count, mean=mean, variance=across.weighted_mean(spread, self.count)[0])
 
     def merge(self, other: "Moments") -> Self:
         """The moments of both samples together (Chan, Golub and LeVeque). An empty `other` changes nothing."""

@@ -19,8 +19,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
+from jaxrl.config import cluster
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.storage.named import Arrays
 
@@ -47,7 +50,10 @@ class Checkpoint:
         return self.path.parents[1]
 
     def read(self, item: str) -> Arrays:
-        stored = _checkpointer().restore((self.path / item).resolve())
+        """Whole, however it was spread when it was saved, and without waiting for other processes."""
+        folder, handler = epath.Path((self.path / item).resolve()), _handler()
+        as_numpy = dict.fromkeys(handler.metadata(folder).tree, ocp.RestoreArgs(restore_type=np.ndarray))
+        stored = handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
         return {unquote(name): array for name, array in stored.items()}
 
 
@@ -95,7 +101,10 @@ def set_aside_newer(checkpoint: Checkpoint) -> None:
 
 
 class CheckpointWriter:
-    """Writes in the background, one checkpoint at a time. A failure is raised by the next call."""
+    """Writes in the background, one checkpoint at a time. A failure is raised by the next call.
+
+    Several processes write each checkpoint together, and at once: they can only meet in their main threads.
+    """
 
     def __init__(self, run_dir: Path, keep: int) -> None:
         self._run_dir, self._keep = run_dir.resolve(), keep
@@ -105,7 +114,10 @@ class CheckpointWriter:
     def save(self, update: int, meta: Mapping[str, Any], items: Mapping[str, Arrays]) -> None:
         self.wait()
         text = json.dumps({"format_version": FORMAT_VERSION, **meta}, indent=1)
-        self._pending = self._thread.submit(self._write, f"{update:06d}", text, items)
+        if cluster.process_count() > 1:
+            self._write(f"{update:06d}", text, items)
+        else:
+            self._pending = self._thread.submit(self._write, f"{update:06d}", text, items)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -120,29 +132,38 @@ class CheckpointWriter:
         folder = self._run_dir / "checkpoints"
         draft = folder / (name + _UNFINISHED)
         try:
-            _remove_unfinished(folder)
-            draft.mkdir(parents=True)
-            (draft / "meta.json").write_text(meta, encoding="utf-8")
+            if cluster.is_leader():
+                _remove_unfinished(folder)
+                draft.mkdir(parents=True)
+                (draft / "meta.json").write_text(meta, encoding="utf-8")
+            cluster.wait_for_all()
             for item, arrays in items.items():
-                _checkpointer().save(draft / item, {_file_name(key): array for key, array in arrays.items()})
-            (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft)), encoding="utf-8")
-            _flush_to_disk(draft)
-            draft.rename(folder / name)
-            for old in saved_in(self._run_dir)[: -self._keep]:
-                old.rename(old.with_suffix(_UNFINISHED))  # half deleted, it must not look like a checkpoint
+                ocp.Checkpointer(_handler()).save(draft / item, {_file_name(key): own for key, own in arrays.items()})
+            if cluster.is_leader():
+                self._publish(draft, folder / name)
+            cluster.wait_for_all()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            cluster.raise_if_lost(error)
             reason = getattr(error, "strerror", None) or str(error).split(" [")[0][:200]
             raise JaxrlError(
                 f"Could not write a checkpoint in {folder}: {reason}. The earlier ones are whole; "
                 "make room and go on with --resume."
             ) from None
         finally:
-            _remove_unfinished(folder)
+            if cluster.is_leader():
+                _remove_unfinished(folder)
+
+    def _publish(self, draft: Path, path: Path) -> None:
+        (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft)), encoding="utf-8")
+        _flush_to_disk(draft)
+        draft.rename(path)
+        for old in saved_in(self._run_dir)[: -self._keep]:
+            old.rename(old.with_suffix(_UNFINISHED))  # half deleted, it must not look like a checkpoint
 
 
-def _checkpointer() -> Any:
+def _handler() -> Any:
     # Orbax's default store, OCDBT, writes an unreadable checkpoint under a path with brackets in it.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False)
 
 
 def _file_name(key: str) -> str:

@@ -26,10 +26,10 @@ class MetricsLog:
         self._add_event(step=decisions + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        seen = {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
-        self._lines.write(json.dumps({key: seen.get(key) for key in metrics}, allow_nan=False) + "\n")
+        line = strict(metrics)
+        self._lines.write(json.dumps(line, allow_nan=False) + "\n")
         self._lines.flush()
-        values = [Summary.Value(tag=key, simple_value=value) for key, value in seen.items()]
+        values = [Summary.Value(tag=key, simple_value=value) for key, value in line.items() if value is not None]
         self._add_event(step=metrics["decisions"], summary=Summary(value=values))
 
     def close(self) -> None:
@@ -41,6 +41,11 @@ class MetricsLog:
     def _add_event(self, **fields: Any) -> None:
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()
+
+
+def strict(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """With None for whatever is not finite."""
+    return {key: value if value is not None and math.isfinite(value) else None for key, value in metrics.items()}
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:

@@ -11,10 +11,14 @@ Arrays = dict[str, np.ndarray]
 
 
 def to_named(tree: Any) -> Arrays:
-    """Copies, so they stay whole when the tree's buffers are donated. Empty arrays need no storing."""
+    """Copies, so they stay whole when the tree's buffers are donated. Empty arrays need no storing.
+
+    An array with parts in other processes stays as it is, for each to write its own.
+    """
     leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
-    raw = {name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in leaves.items()}
-    return {name: np.array(array) for name, array in jax.device_get(raw).items()}
+    raw: dict[str, Any] = {name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in leaves.items()}
+    here = {name: own for name, own in raw.items() if not _is_elsewhere(own)}
+    return raw | {name: np.array(array) for name, array in jax.device_get(here).items()}
 
 
 def from_named(types: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -35,6 +39,10 @@ def from_named(types: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_elsewhere(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
 
 
 def _is_key(array: Any) -> bool:

@@ -19,9 +19,11 @@ from jaxrl.storage.checkpoints import saved_in
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
+GRID_FILE = "sweep.json"
+_HOLDER = ".holder"
 
 
-def default_run_dir(config: Config, resume: bool) -> Path:
+def default_run_dir(config: Config, resume: bool, kind: str = "") -> Path:
     """`runs/NAME-N`, named after the world: the next free N, or with `resume` that world's last.
 
     A trainer config of ML-Agents names its own.
@@ -33,7 +35,7 @@ def default_run_dir(config: Config, resume: bool) -> Path:
         name = Path(name).stem
     elif where and where.partition(":")[0] not in (*LIBRARIES, OBJECT):  # a factory's name says less than its file's
         name = Path(where).stem if where.endswith(".py") else where.rpartition(".")[2]
-    stem = re.sub(r"[^\w.-]+", "_", name)
+    stem = re.sub(r"[^\w.-]+", "_", name) + kind
     suffixes = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
     numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
     same_world = [n for n in numbers if resume and _world_of(Path("runs") / f"{stem}-{n}") == config.env.id]
@@ -73,7 +75,7 @@ def set_aside(run_dir: Path) -> Path | None:
 def _holds_run(run_dir: Path) -> bool:
     """One that failed before its first update has nothing to lose, and does not count."""
     metrics = run_dir / METRICS_FILE
-    return bool(saved_in(run_dir) or (metrics.is_file() and metrics.stat().st_size))
+    return bool(saved_in(run_dir) or (run_dir / GRID_FILE).is_file() or (metrics.is_file() and metrics.stat().st_size))
 
 
 def _holds_stock_run(run_dir: Path) -> bool:
@@ -90,7 +92,7 @@ def hold(run_dir: Path, new: bool = False) -> Iterator[Path]:
     made = [folder for folder in run_dir.parents if not folder.exists()]
     try:
         run_dir, created = _create(run_dir, new)
-        lock, holder = filelock.FileLock(run_dir / ".lock"), run_dir / ".holder"
+        lock, holder = filelock.FileLock(run_dir / ".lock"), run_dir / _HOLDER
         lock.acquire(timeout=0)
         holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", encoding="utf-8")
     except filelock.Timeout:
@@ -110,6 +112,10 @@ def hold(run_dir: Path, new: bool = False) -> Iterator[Path]:
                 Path(lock.lock_file).unlink(missing_ok=True)
                 for folder in (run_dir, *made):
                     folder.rmdir()
+
+
+def is_held(run_dir: Path) -> bool:
+    return (run_dir / _HOLDER).exists()
 
 
 def _create(run_dir: Path, new: bool) -> tuple[Path, bool]:

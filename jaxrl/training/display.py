@@ -1,5 +1,6 @@
-"""Progress for people: a live panel on a terminal, and plain lines in a log."""
+"""Progress for people: a live panel on a terminal, curves in a notebook, and plain lines in a log."""
 
+import math
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,11 +12,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from jaxrl.config import cluster
 from jaxrl.rollout.summary import Metrics
+from jaxrl.training.notebook import Cell
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SPARKS = "▁▂▃▄▅▆▇█"
-_SPARK_WIDTH = 40
+_SPARK_WIDTH, _CURVE_POINTS = 40, 100
 
 
 def figure(value: Any) -> str:
@@ -25,7 +28,8 @@ def figure(value: Any) -> str:
 
 
 def say(message: str) -> None:
-    print(message, flush=True)
+    if cluster.is_leader():
+        print(message, flush=True)
 
 
 class Display:
@@ -38,7 +42,8 @@ class Display:
         self._unprinted = False
         self._printed_at = -_SECONDS_BETWEEN_LINES
         console = Console()
-        can_redraw = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+        self._cell = Cell() if console.is_jupyter else None
+        can_redraw = console.is_terminal and not console.is_dumb_terminal and cluster.is_leader() and not self._cell
         self._live = Live(Text("Compiling..."), console=console, auto_refresh=False) if can_redraw else None
         if self._live:
             self._live.start(refresh=True)
@@ -46,9 +51,9 @@ class Display:
     def show(self, metrics: Metrics) -> None:
         self._metrics, self._unprinted = metrics, True
         for key, history in self._history.items():
-            if metrics.get(key) is not None:
+            if metrics.get(key) is not None and math.isfinite(metrics[key]):
                 history.append(metrics[key])
-        if time.monotonic() - self._printed_at >= (0.25 if self._live else _SECONDS_BETWEEN_LINES):
+        if time.monotonic() - self._printed_at >= (0.25 if self._live or self._cell else _SECONDS_BETWEEN_LINES):
             self._print()
 
     def close(self) -> None:
@@ -59,7 +64,12 @@ class Display:
 
     def _print(self) -> None:
         self._printed_at, self._unprinted = time.monotonic(), False
-        if self._live:
+        if self._cell:
+            curves = {
+                key: (figure(own[-1]), _averaged(own, _CURVE_POINTS)) for key, own in self._history.items() if own
+            }
+            self._cell.show(self._headline(), self._metrics["decisions"] / self._total, curves)
+        elif self._live:
             self._live.update(self._panel(), refresh=True)
         else:
             figures = (f"{key} {figure(history[-1])}" for key, history in self._history.items() if history)
@@ -83,10 +93,14 @@ class Display:
         return Group(Text(self._headline()), bar, Text(), table)
 
 
-def _sparkline(history: list[float]) -> str:
-    """The whole run so far, averaged into at most `_SPARK_WIDTH` bars."""
-    bars = min(len(history), _SPARK_WIDTH)
+def _averaged(history: list[float], most: int) -> list[float]:
+    """The whole run so far, as at `most` that many means."""
+    bars = min(len(history), most)
     spans = (history[len(history) * bar // bars : len(history) * (bar + 1) // bars] for bar in range(bars))
-    means = [sum(span) / len(span) for span in spans]
+    return [sum(span) / len(span) for span in spans]
+
+
+def _sparkline(history: list[float]) -> str:
+    means = _averaged(history, _SPARK_WIDTH)
     low, high = min(means, default=0), max(means, default=0)
     return "".join(_SPARKS[sum(mean > low + (high - low) * level / 8 for level in range(1, 8))] for mean in means)

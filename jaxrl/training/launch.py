@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config import cluster
 from jaxrl.config.load import load_config, to_data
 from jaxrl.config.mlagents.stock import CheckpointSettings
 from jaxrl.deploy.evaluate import rounds
@@ -31,8 +32,10 @@ def launch(config: str | None, overrides: Mapping[str, Any], run_dir: Path | Non
     if given.inference:
         _only_play(run_dir if resume else overrides.get("init_from", run_dir), config, overrides)
         return
-    if given.force and not resume and run_dir and (moved := run_folder.set_aside(run_dir.expanduser())):
-        say(f"The run that was in {run_dir} is now in {moved}.")
+    with cluster.together():
+        replaces = given.force and not resume and cluster.is_leader()
+        if replaces and run_dir and (moved := run_folder.set_aside(run_dir.expanduser())):
+            say(f"The run that was in {run_dir} is now in {moved}.")
     train(config, run_dir=run_dir, resume=resume, **overrides)
 
 

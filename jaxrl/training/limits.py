@@ -1,5 +1,6 @@
 """Refusing a run that cannot work, before anything compiles."""
 
+import errno
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import psutil
 
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.policy.model import Model
 from jaxrl.ppo.update import row_length
 from jaxrl.rollout.trajectory import Decision
@@ -21,8 +22,8 @@ _ACTIVATIONS = 40  # floats for each hidden unit of each decision in a minibatch
 _ADVICE = "Lower env.num_envs, ppo.rollout_length, network.hidden, ppo.minibatch_size or the world's capacity."
 
 
-def check_memory(trainer: Trainer, device: Any, num_worlds: int) -> None:
-    needed, available = estimate_bytes(trainer, num_worlds), _memory_of(device)
+def check_memory(trainer: Trainer, device: Any, num_worlds: int, runs: int = 1) -> None:
+    needed, available = runs * estimate_bytes(trainer, num_worlds), _memory_of(device)
     if needed > available:
         kind = device.platform.upper()
         raise ConfigError(
@@ -39,6 +40,16 @@ def explaining_exhaustion() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise ConfigError(f"The device ran out of memory ({str(error).splitlines()[0][:200]}). {_ADVICE}") from None
+
+
+@contextmanager
+def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise JaxrlError(f"Could not write in {folder}: {error.strerror}. Make room and go on with --resume.") from None
 
 
 def estimate_bytes(trainer: Trainer, num_worlds: int) -> int:

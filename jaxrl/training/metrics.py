@@ -26,11 +26,11 @@ class Progress:
 
 
 def record(
-    progress: Progress, report: Report, hypers: dict[str, Hyper], seconds: float, compilations: int
+    progress: Progress, report: Report, hypers: dict[str, Hyper], seconds: float, facts: Metrics
 ) -> tuple[Metrics, Metrics]:
     """Add an update that took `seconds` to `progress`, and return its metrics and the world's stats.
 
-    `report` holds Python numbers.
+    `report` holds Python numbers, and `facts` are metrics about the process.
     """
     counts, means, stats = name_summary(report.summary)
     progress.learning_rates = {name: float(hyper.learning_rate) for name, hyper in hypers.items()}
@@ -48,8 +48,7 @@ def record(
     progress.skipped_in_a_row = progress.skipped_in_a_row + skipped if skipped else 0
     run = {
         "wall_seconds": progress.wall_seconds,
-        "devices": 1,
-        "compilations": compilations,
+        **facts,
         "decisions_per_second": counts["decisions"] / seconds,
     }
     return {"update": progress.update} | progress.totals | run | means, stats

@@ -90,13 +90,15 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     conditions, ongoing = _conditions(curriculum, league), None
     if checkpoint.meta["env"] == _env_text(trainer):
         with suppress(LookupError):
-            ongoing = read("ongoing", trainer.saved_types(conditions))
+            rows = {name: trainer.layout.own_rows(own) for name, own in arrays.items() if name.startswith("ongoing/")}
+            ongoing = from_named({"ongoing": trainer.saved_types(conditions)}, rows)["ongoing"]
+            ongoing = jax.device_put(ongoing)
     if ongoing is None:
         say("The worlds cannot be restored as they were, so their episodes restart. All learning is kept.")
         key, worlds_key = jax.random.split(key)
         ongoing = trainer.start(worlds_key, progress.update, conditions)
-    state = RunState(key, {name: Learner(weights[name], optimizers[name]) for name in weights}, ongoing)
-    return Session(jax.device_put(state), progress, _restore_best(trainer, checkpoint), curriculum, league)
+    learners = jax.device_put({name: Learner(weights[name], optimizers[name]) for name in weights})
+    return Session(RunState(key, learners, ongoing), progress, _restore_best(trainer, checkpoint), curriculum, league)
 
 
 def _conditions(curriculum: Curriculum, league: League | None) -> Conditions:

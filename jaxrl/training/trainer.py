@@ -1,10 +1,11 @@
 """A run's state, and the step that every kind of world shares: learning from a rollout."""
 
+import copy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +26,12 @@ from jaxrl.rollout.rivals import Rivals
 from jaxrl.rollout.summary import Summary, named_groups, summarize
 from jaxrl.rollout.tally import Tally, count
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots.faults import Faults
+from jaxrl.slots import across
+from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.best import check_best_by, measures
 from jaxrl.training.curriculum import check_measures
+from jaxrl.training.layout import BY_TICK, BY_WORLD, SHARED, Layout
 from jaxrl.training.league import check_self_play
 
 
@@ -73,12 +76,23 @@ class Report(struct.PyTreeNode):
 Advance = tuple[RunState, dict[str, Weights], Report]  # the weights are those that played the rollout
 
 
+def _layouts() -> tuple[Any, Any, Any]:
+    shared: Any = SHARED
+    state, faults = RunState(shared, shared, cast(Any, BY_WORLD)), Faults(shared, cast(Any, BY_TICK))
+    return state, faults, (state, shared, Report(shared, shared, shared, faults, shared))
+
+
+STATE, FAULTS, ADVANCE = _layouts()
+
+
 class Trainer(ABC):
     """The static half of a run. Its subclasses differ only in how they come by a `Trajectory`."""
 
-    def __init__(self, worlds: Worlds, config: Config) -> None:
+    def __init__(self, worlds: Worlds, config: Config, layout: Layout | None = None) -> None:
         self.worlds, self.config = worlds, config
+        self.layout = layout or Layout([], worlds.count, worlds.count)
         self.compilations = 0
+        self._init = jit_for_once(self._new_learners, static_argnums=1)
         self._fit(worlds.spec)
         names = measures(config, named_groups({**config.groups, **self.models}), worlds.stat_names)
         check_best_by(config, names)
@@ -110,6 +124,16 @@ class Trainer(ABC):
         """The shapes and types of what `to_save` gives."""
         return None
 
+    def variant(self, config: Config) -> Self:
+        """For a config that differs only in what is not compiled. It shares this one's programs."""
+        other = copy.copy(self)
+        other.config, other.ppo = config, {name: config.for_group(name).ppo for name in self.learning}
+        return other
+
+    def raise_faults(self, faults: Faults) -> None:
+        if faults.found:
+            raise_first(self.layout.whole(faults))
+
     def players(self, weights: Mapping[str, Weights], rivals: Rivals | None = None) -> Players:
         return Players(self.spec, self.models, weights, self.learning if rivals else {}, rivals)
 
@@ -117,14 +141,7 @@ class Trainer(ABC):
         return {name: Hyper.at(decisions / self.config.total_steps, ppo) for name, ppo in self.ppo.items()}
 
     def init_learners(self, key: jax.Array, names: Collection[str] | None = None) -> dict[str, Learner]:
-        models = {name: model for name, model in self.learning.items() if names is None or name in names}
-
-        def init(key: jax.Array) -> dict[str, Learner]:
-            keys = jax.random.split(key, len(models))
-            weights = {name: model.init(key) for (name, model), key in zip(models.items(), keys, strict=True)}
-            return {name: Learner(own, init_optimizer(own.params)) for name, own in weights.items()}
-
-        return jit_for_once(init)(key)
+        return self._init(key, tuple(name for name in self.learning if names is None or name in names))
 
     def check_teams(self, mates: Mapping[tuple[str, str], Any]) -> None:
         """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
@@ -142,8 +159,12 @@ class Trainer(ABC):
         self.learning = learning(self.models)
         self.ppo = {name: self.config.for_group(name).ppo for name in self.learning}
 
-    def _no_episodes_yet(self, play: Any) -> Ongoing:
-        worlds = self.worlds.count
+    def _new_learners(self, key: jax.Array, names: tuple[str, ...]) -> dict[str, Learner]:
+        keys = jax.random.split(key, len(names))
+        weights = {name: self.learning[name].init(key) for name, key in zip(names, keys, strict=True)}
+        return {name: Learner(own, init_optimizer(own.params)) for name, own in weights.items()}
+
+    def _no_episodes_yet(self, play: Any, worlds: int) -> Ongoing:
         return Ongoing(play, Carry.empty(self.learning, worlds, self.spec.num_teams), Tally.zeros(self.spec, worlds))
 
     def _digest(
@@ -164,7 +185,8 @@ class Trainer(ABC):
         kept = jax.lax.cond(faults.found, lambda: state, lambda: stepped)
         mates = {(a, b): (sums.groups[a].teams & sums.groups[b].teams).any() for a, b in combinations(self.learning, 2)}
         scores = score_table(trajectory, sums, self.config.self_play.pool_size + 2) if trajectory.matchups else None
-        return kept, state.weights, Report(summarize(trajectory, sums), learnt, mates, faults, scores)
+        summary = summarize(trajectory, sums, self.layout.worlds if self.layout.size > 1 else None)
+        return kept, state.weights, Report(summary, learnt, across.total(mates), faults, scores)
 
 
 def split_key(key: jax.Array) -> Any:

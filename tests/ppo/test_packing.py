@@ -12,8 +12,8 @@ SHAPE, LENGTH, SIZE = (12, 3, 5), 7, 4
 @jax.jit
 def epoch(ready, decided, ended, key):
     rows = pack(ready, decided, ended, LENGTH)
-    batches = jax.vmap(lambda number: minibatch(rows, shuffle(rows, key), number, SIZE))(np.arange(8))
-    return minibatch_count(rows, SIZE), batches
+    count = minibatch_count(rows, SIZE)
+    return count, jax.vmap(lambda number: minibatch(rows, shuffle(rows, key), number, count, SIZE))(np.arange(8))
 
 
 @pytest.mark.parametrize(("seed", "occupancy"), list(enumerate([0, 0.01, 0.1, 0.3, 0.5, 0.8, 1, 1])))

@@ -8,6 +8,7 @@ from itertools import islice
 import gymnasium
 from gymnasium import spaces
 
+from jaxrl.config import cluster
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.hooks import ParamsHook, world_state
 from jaxrl.envs.host.source import Agent, World
@@ -74,11 +75,26 @@ def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSp
     return replace(spec, groups=_few_enough(groups))
 
 
+def largest_in_cluster(spec: WorldSpec) -> WorldSpec:
+    """`spec` itself, unless another process has needed more room."""
+    own = [size for group in spec.groups.values() for size in (group.capacity, group.max_entities)]
+    if (largest := cluster.largest_of_all(own)) == own:
+        return spec
+    sizes = zip(spec.groups.items(), largest[::2], largest[1::2], strict=True)
+    groups = {name: replace(group, capacity=slots, max_entities=most) for (name, group), slots, most in sizes}
+    return replace(spec, groups=groups)
+
+
 def spaces_by_group(groups: Mapping[str, GroupSpec]) -> dict[str, Spaces]:
     return {name: (group.observation_space, group.action_space) for name, group in groups.items()}
 
 
 def _late_group(name: str, need: Need, spec: WorldSpec, config: Config) -> GroupSpec:
+    if cluster.process_count() > 1:
+        raise ConfigError(
+            f"The agent {need.agent!r} founds the group '{name}' in the middle of the run, and several processes have "
+            "to know all groups at the start. List it in possible_agents."
+        )
     critics = {config.for_group(other).network.critic for other in spec.groups}
     reads_state = config.for_group(name).network.critic == "world_state"
     size = max(group.world_state_size for group in spec.groups.values()) if reads_state else 0

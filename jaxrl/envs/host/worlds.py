@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import exchange_size, map_exchange
-from jaxrl.envs.host.layout import Need, with_room
+from jaxrl.envs.host.layout import Need, largest_in_cluster, with_room
 from jaxrl.envs.host.recipe import Recipe, pickled
 from jaxrl.envs.host.remote import Remote, WorkerLost
 from jaxrl.envs.host.runner import Runner
@@ -63,6 +63,11 @@ class HostWorlds(ABC):
         if changed and self.exchange is not None:
             self._tell_lessons()
 
+    def grow_with_cluster(self) -> None:
+        """While no lane is stepping. An update needs the same shapes in every process."""
+        if (spec := largest_in_cluster(self.spec)) is not self.spec:
+            self._allocate(spec)
+
     @abstractmethod
     def start(self, stream: Sequence[int]) -> None:
         """Build and reset the worlds, with seeds drawn from `stream`."""
@@ -79,6 +84,9 @@ class HostWorlds(ABC):
 
     @abstractmethod
     def _tell_lessons(self) -> None: ...
+
+    @abstractmethod
+    def _allocate(self, spec: WorldSpec) -> None: ...
 
     def _move_to(self, spec: WorldSpec, memory: Any) -> None:
         self.spec, self.exchange = spec, transplant(self.exchange, map_exchange(spec, self.count, memory))
