@@ -1,11 +1,17 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
+import typer
+from flax import nnx
 
 import jaxrl
-from tests.support.runs import ROOT
+from jaxrl.cli import app
+from jaxrl.config.load import load_config, parse_overrides
+from tests.support.runs import ROOT, TINY
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,17 +21,52 @@ def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == reference()
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_configs_and_commands_are_valid(page):
+    text, commands = page.read_text(encoding="utf-8"), typer.main.get_command(app).commands
+    for config in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        Path("example.yaml").write_text(config, encoding="utf-8")
+        load_config("example.yaml")
+    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
+        for name, rest in re.findall(r"jaxrl (\w+) ([^#\"\n]*)", block):
+            commands[name].make_context(name, shlex.split(rest))
+            load_config(None, parse_overrides(own for own in rest.split() if "=" in own and "," not in own))
 
 
 def test_the_world_on_the_contract_page_keeps_the_contract():
-    text = (ROOT / "docs" / "contract.md").read_text(encoding="utf-8")
-    Path("ledge.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
+    Path("ledge.py").write_text(examples("docs/contract.md")[0])
     seen = jaxrl.check(env="ledge.py:Ledge")
     assert seen["deaths"] > 0 and seen["truncations"] > 0 and seen["births"] > 4 * seen["episodes"]
+
+
+def test_the_encoder_on_its_page_encodes():
+    exec(examples("docs/encoders.md")[0], names := {})
+    assert names["Lidar"]((7,), nnx.Rngs(0))(np.ones((3, 7))).shape == (3, 32)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/metrics.md", "docs/sweeps.md"])
+def test_an_example_that_trains_runs(page, monkeypatch):
+    for name in ("train", "sweep"):
+        whole = getattr(jaxrl, name)
+        monkeypatch.setattr(jaxrl, name, lambda _, whole=whole, **keys: whole(TINY, **keys | {"total_steps": 1}))
+    exec(examples(page)[0], {})
+    assert list(Path("runs").rglob("meta.json"))
 
 
 def test_every_metric_is_explained(finished_run):

@@ -1,5 +1,6 @@
 """A long run with constant respawning and forced resets. Run it with `pytest -m slow -rP`."""
 
+import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.support.builds import build, ledgers
 from tests.support.learning import report
 from tests.support.runs import start_script, strict_lines
 
@@ -52,7 +54,21 @@ class Brawl:
 def test_twenty_million_decisions_with_flat_memory_and_one_compilation():
     Path("brawl.py").write_text(WORLD)
     settings = ["env.num_envs=16", "env.workers=1", "env.max_episode_ticks=333", "network.hidden=16", "ppo.epochs=1"]
-    process = start_script("env.id=brawl.py:Brawl", "total_steps=20M", *settings, "--run-dir", "run")
+    last = soak("soak", "env.id=brawl.py:Brawl", "total_steps=20M", *settings)
+    assert last["births"] > 500_000
+
+
+def test_twenty_million_decisions_of_self_play_in_unity():
+    """Half of them are the frozen opponents', which `total_steps` does not count."""
+    scene = ["--env", build("--scene", "duel", "--size", 512), "env.max_episode_ticks=333", "self_play=true"]
+    soak("unity soak", *scene, "total_steps=10.1M", "network.hidden=16", "ppo.epochs=1")
+    (ledger,) = ledgers()
+    report("unity soak", **{key: ledger[key] for key in ("decisions", "births", "resets")})
+    assert ledger["decisions"] > 20_000_000 and ledger["births"] > 500_000 and ledger["resets"] > 100
+
+
+def soak(name, *arguments):
+    process = start_script(*arguments, "--run-dir", "run", stdout=subprocess.DEVNULL)
     trainer, megabytes = psutil.Process(process.pid), []
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
@@ -61,8 +77,8 @@ def test_twenty_million_decisions_with_flat_memory_and_one_compilation():
     assert process.returncode == 0, process.stderr.read()
     last = strict_lines("run")[-1]
     quarters = [np.median(part) for part in np.array_split(megabytes, 4)]
-    report(
-        "soak", megabytes=quarters, **{key: last[key] for key in ("decisions", "births", "episodes", "wall_seconds")}
-    )
-    assert last["compilations"] == 1 and last["births"] > 500_000
+    counts = {key: last[key] for key in ("decisions", "births", "episodes", "compilations", "wall_seconds")}
+    report(name, megabytes=quarters, **counts)
+    assert last["compilations"] == 1
     assert quarters[3] < 1.02 * min(quarters[1:3])  # the first holds the compilation
+    return last

@@ -12,7 +12,7 @@ from typing import Annotated
 import jax
 import typer
 
-from benchmarks import commands, learner, peers, report
+from benchmarks import commands, learner, peers, processes, report
 from benchmarks.timing import Findings
 from jaxrl.config.runtime import describe_device
 from jaxrl.errors import suggest
@@ -25,6 +25,7 @@ PARTS: dict[str, Callable[[Findings], None]] = {
     "occupancy": learner.loop_by_occupancy,
     "limit": learner.share_of_the_limit,
     "scaling": learner.scaling,
+    "processes": processes.two_against_one,
     "memorax": peers.against_memorax,
     "sb3": peers.against_sb3,
 }

@@ -56,7 +56,7 @@ def assert_refused(result, *named):
 
 def start_script(*arguments, **options):
     command = [sys.executable, ROOT / "scripts" / "train.py", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options)
 
 
 def wait_for(condition, process, seconds=240):
