@@ -27,7 +27,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes_whole(version, tmp_path, capsys
     known = json.loads((folder / "known.json").read_text())
     for source in ("run", folder / "policy.safetensors"):
         policy = jaxrl.load_policy(source)
-        actions = [policy.act({0: np.float32(obs)}, deterministic=True)[0] for obs in known["obs"]]
+        actions = [policy.act({0: np.float32(obs)}, deterministic=True)[0].tolist() for obs in known["obs"]]
         assert actions == known["actions"]
 
     before, stored = jaxrl.Run(tmp_path / "run").metrics, open_latest(tmp_path / "run").meta
