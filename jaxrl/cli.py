@@ -92,9 +92,9 @@ def sweep(
 ) -> None:
     """Train several seeds and settings of a JAX world in one program."""
     config, overrides = _split(settings)
-    values = parse_overrides(
-        f"{key}=[{own.strip('[]')}]" for key, _, own in (word.partition("=") for word in grid or [])
-    )
+    lists = [f"{key}=[{own.strip('[]')}]" for key, _, own in (word.partition("=") for word in grid or [])]
+    if len(values := parse_overrides(lists)) < len(lists):
+        raise ConfigError("--grid names a key twice. Give all its values at once, as in --grid KEY=A,B.")
     with _explaining_interruption():
         jaxrl.sweep(config, seeds=seeds, grid=values or None, run_dir=run_dir, resume=resume, **overrides)
 
@@ -236,6 +236,6 @@ def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 def _overrides(words: list[str]) -> dict[str, Any]:
     overrides = parse_overrides(words)
     for key in overrides.keys() & {"config", "runs", "metrics", "timeline", "callback", *_OPTIONS}:
-        how = f"Use the option --{key.replace('_', '-')}" if key in _OPTIONS else "See --help for how to give it"
+        how = f"Some commands have the option --{key.replace('_', '-')}" if key in _OPTIONS else "See --help"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides

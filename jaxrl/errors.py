@@ -42,6 +42,11 @@ def suggest(word: object, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}."
 
 
+def first_line(error: BaseException) -> str:
+    """Libraries' messages can run to pages."""
+    return str(error).partition("\n")[0][:200]
+
+
 def warn(message: str, already: set[str]) -> None:
     """Print `message` on standard error, unless it is in `already`."""
     if message not in already:

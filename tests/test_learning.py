@@ -1,5 +1,7 @@
 """Learning runs on JAX worlds, each for three seeds. Run them with `pytest -m slow -rP`."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -31,12 +33,25 @@ def test_bfloat16_learns_the_arena_as_well():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_smax_wins_nine_in_ten_within_a_million_steps(seed):
-    run = jaxrl.train("smax", seed=seed)
-    reached = first_reached(run.metrics, "win_rate", 0.9)
-    assert reached is not None
-    report(f"smax {seed}", env_steps=reached["env_steps"], win_rate=jaxrl.evaluate(run.dir, episodes=256)["win_rate"])
-    assert reached["env_steps"] <= 1_000_000
+@pytest.mark.parametrize(
+    ("map", "target", "decisions", "env_steps"),
+    [
+        ("2s3z", 0.9, "2M", 1e6),
+        ("3s5z", 0.9, "10M", 5e6),
+        *((name, 0.8, "10M", np.inf) for name in ("3m", "8m", "3s_vs_5z")),
+    ],
+)
+def test_one_recipe_wins_at_smax(map, target, decisions, env_steps, seed):
+    lines = []
+
+    def reached(line):
+        lines.append(line)
+        return first_reached(lines[-20:], "win_rate", target) is not None
+
+    jaxrl.train("smax", seed=seed, total_steps=decisions, env={"kwargs": {"map": map}}, callback=reached)
+    last = {key: lines[-1][key] for key in ("decisions", "env_steps", "win_rate")}
+    report(f"smax {map} {seed}", **last, process_seconds=time.process_time())
+    assert first_reached(lines, "win_rate", target) and last["env_steps"] <= env_steps
 
 
 @pytest.mark.parametrize(("config", "target"), [("gymnax_cartpole", 475), ("gymnax_pendulum", -200)])

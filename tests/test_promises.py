@@ -33,5 +33,6 @@ def test_a_stored_run_acts_as_it_did_and_resumes_whole(version, tmp_path, capsys
     before, stored = jaxrl.Run(tmp_path / "run").metrics, open_latest(tmp_path / "run").meta
     *old, new = jaxrl.train(run_dir="run", resume=True, total_steps=before[-1]["decisions"] + 1).metrics
     assert old == before and "episodes restart" not in capsys.readouterr().out
+    assert before[-1].keys() <= new.keys(), "programs rely on the metrics' names"
     assert new["snapshots"] >= stored["league"]["snapshots"] > 1 and new["births"] >= before[-1]["births"]
     assert new["entropy"] == pytest.approx(before[-1]["entropy"], rel=0.2)

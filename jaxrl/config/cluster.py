@@ -6,32 +6,37 @@ Whatever here exchanges something has to be called by every process, in the same
 import ipaddress
 import json
 import os
+import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.errors import ConfigError, JaxrlError, first_line, is_from_users_code, warn
 
 HEARTBEAT_SECONDS = 60  # after this much silence a process counts as dead, and JAX ends the others
 _PARTING_SECONDS = 3
+_LOST = re.compile(r"\b(gloo|nccl|coordination service)\b", re.IGNORECASE)
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """With no arguments, JAX asks SLURM, Open MPI, Kubernetes or the TPU pod."""
     by_hand = _checked_by_hand(coordinator, processes, process_id)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow a SIGTERM during the start
     try:
         jax.distributed.initialize(
             **by_hand, heartbeat_timeout_seconds=HEARTBEAT_SECONDS, shutdown_timeout_seconds=HEARTBEAT_SECONDS
         )
     except (ValueError, RuntimeError) as error:
         advice = "" if by_hand else " To start one by hand, give --coordinator, --processes and --process-id."
-        raise ConfigError(f"Could not join a cluster: {str(error).splitlines()[0][:200]}{advice}") from None
+        raise ConfigError(f"Could not join a cluster: {first_line(error)}{advice}") from None
     if "coordinator_bind_address" in by_hand:
         _keep_collectives_on_loopback()
 
@@ -57,6 +62,7 @@ def share_of(count: int) -> int:
 def largest_of_all(numbers: Sequence[int]) -> list[int]:
     if process_count() == 1:
         return list(numbers)
+    _refuse_uneven_devices()
     return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
 
 
@@ -87,19 +93,29 @@ def together() -> Iterator[None]:
     """What one process refuses, all do."""
     try:
         yield
-    except JaxrlError as error:
-        from_all(str(error))
+    except Exception as error:
+        from_all(str(error) if isinstance(error, JaxrlError) else f"{type(error).__name__}: {first_line(error)}")
         raise
     for index, message in enumerate(from_all(None)):
         if message is not None:
             raise ConfigError(f"Process {index}: {message}")
 
 
+@contextmanager
+def explaining_losses() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if not isinstance(error, JaxrlError):
+            raise_if_lost(error)
+        raise
+
+
 def raise_if_lost(error: Exception) -> None:
     """If `error` comes of another process's death, say so instead."""
-    if process_count() > 1 and any(word in str(error).lower() for word in ("gloo", "nccl", "coordination service")):
+    if process_count() > 1 and not is_from_users_code(error) and _LOST.search(str(error)):
         raise JaxrlError(
-            f"Another process has been lost ({str(error).splitlines()[0][:200]}). The checkpoints are whole: start "
+            f"Another process has been lost ({first_line(error)}). The checkpoints are whole: start "
             "all processes again with --resume."
         ) from None
 
@@ -134,6 +150,17 @@ def _checked_by_hand(coordinator: str | None, processes: int | None, process_id:
     return given | bound | {"cluster_detection_method": "deactivate"}
 
 
+@cache
+def _refuse_uneven_devices() -> None:
+    """JAX's exchanges fail on them. Each process sees all devices, so each refuses on its own."""
+    counts = Counter(device.process_index for device in jax.devices()).values()
+    if min(counts) != max(counts):
+        raise ConfigError(
+            f"The processes have from {min(counts)} to {max(counts)} devices. Give each the same number, as with "
+            "CUDA_VISIBLE_DEVICES."
+        )
+
+
 def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
@@ -142,11 +169,16 @@ def _is_loopback(host: str) -> bool:
 
 def _keep_collectives_on_loopback() -> None:
     """Gloo would listen wherever the machine's name leads, and JAX has no public setting for that."""
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
+    try:
+        from jax._src.distributed import global_state
+        from jax._src.xla_bridge import make_cpu_client, register_backend_factory
+        from jaxlib._jax import make_gloo_tcp_collectives
+    except ImportError:
+        warn("With this JAX, the processes also listen on the address that the machine's name leads to.", set())
+        return
 
     def make_client() -> Any:
-        client: Any = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname="127.0.0.1"))
+        client: Any = global_state.client
+        return make_cpu_client(make_gloo_tcp_collectives(client, hostname="127.0.0.1"))
 
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, first_line
 
 
 def find_device(platform: str) -> Any:
@@ -19,7 +19,7 @@ def find_device(platform: str) -> Any:
         found = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # JAX_PLATFORMS names something that is not there
         asked = jax.config.values["jax_platforms"]
-        reason = str(error).split("\n")[0][:200] or "no such device was found"
+        reason = first_line(error) or "no such device was found"
         raise ConfigError(f"JAX could not start (JAX_PLATFORMS={asked}): {reason}") from None
     if platform == "auto":
         return found[0]
@@ -37,10 +37,7 @@ def find_devices(platform: str, most: int | None) -> list[Any]:
     """Of all processes, in their order, and at `most` that many of each."""
     found = jax.devices(find_device(platform).platform)
     processes = sorted({device.process_index for device in found})
-    by_process = [[device for device in found if device.process_index == index][:most] for index in processes]
-    if len(counts := {len(own) for own in by_process}) > 1:
-        raise ConfigError(f"The processes have from {min(counts)} to {max(counts)} devices. Set devices={min(counts)}.")
-    return [device for own in by_process for device in own]
+    return [device for index in processes for device in [own for own in found if own.process_index == index][:most]]
 
 
 def describe_device(device: Any) -> str:

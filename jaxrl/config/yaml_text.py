@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, first_line
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -76,7 +76,7 @@ def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
     except ConfigError:
         raise
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three: a bad !!tag
-        raise ConfigError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from None
+        raise ConfigError(f"{source} is not valid YAML: {first_line(error)}") from None
 
 
 def dump(value: Any) -> str:

@@ -16,7 +16,7 @@ from jaxrl.policy.memory import CELLS, Cell
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spec import GroupSpec
 
-OWN, TEAM = 0, 1  # the critic's two heads, along the last axis of every value
+TEAM = 1  # along the last axis of every value, the head for the team's reward comes after the agent's own
 
 
 class Memory(struct.PyTreeNode):

@@ -16,6 +16,7 @@ from jaxrl.config.unity import UNITY
 from jaxrl.envs.registry import LIBRARIES, OBJECT
 from jaxrl.errors import ConfigError
 from jaxrl.storage.checkpoints import saved_in
+from jaxrl.storage.whole_files import write_whole
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -138,6 +139,4 @@ def write_config(run_dir: Path, config: Config) -> None:
     if path.exists() and path.read_bytes() != text:
         copies = (path.with_suffix(f".{number}.yaml") for number in range(1, 1 << 30))
         next(copy for copy in copies if not copy.exists()).write_bytes(path.read_bytes())
-    draft = path.with_suffix(".unfinished")
-    draft.write_bytes(text)
-    draft.replace(path)
+    write_whole(path, text)

@@ -25,8 +25,8 @@ from jaxrl.slots.events import where_slots
 from jaxrl.slots.faults import Faults, Flags, policy_flags
 from jaxrl.slots.growth import grown
 from jaxrl.slots.spec import WorldSpec
-from jaxrl.training.layout import BY_TICK, BY_WORLD, SHARED, Layout
 from jaxrl.training.league import with_newcomers
+from jaxrl.training.placement import BY_TICK, BY_WORLD, SHARED, Layout
 from jaxrl.training.trainer import (
     ADVANCE,
     FAULTS,

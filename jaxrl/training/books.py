@@ -87,11 +87,16 @@ class Books:
         return metrics
 
     def save(self) -> None:
+        """In the background."""
         update = self.session.progress.update
         # A step that failed on the device has consumed its donated state, and left nothing to save.
         if update != self._saved_update and not self.session.state.key.is_deleted():
-            self._saved_update, self._saved_at = update, time.monotonic()
             save(self.session, self.trainer, self._writer)
+            self._saved_update, self._saved_at = update, time.monotonic()
+
+    def save_and_wait(self) -> None:
+        self.save()
+        self._writer.wait()
 
     def shown_keys(self) -> list[str]:
         own = [f"{name}/life_return" for name in named_groups(self.trainer.models)]
@@ -107,8 +112,8 @@ class Books:
         skipped = self.session.progress.skipped_in_a_row
         if skipped > max(ppo.max_skipped_steps for ppo in self.trainer.ppo.values()):
             raise JaxrlError(
-                f"The loss was not finite in {skipped} gradient steps, which were skipped. The weights are "
-                "sound and saved. Scale down the largest rewards and observations, keep normalisation on, or "
+                f"The loss was not finite in {skipped} gradient steps, which were skipped. The saved weights "
+                "are sound. Scale down the largest rewards and observations, keep normalisation on, or "
                 "lower ppo.learning_rate; then go on with --resume."
             )
         self._idle_ticks = self._idle_ticks + self.trainer.config.ppo.rollout_length if idle else 0

@@ -60,6 +60,7 @@ class Display:
         if self._unprinted:
             self._print()
         if self._live:
+            self._live.transient = not self._metrics  # takes away "Compiling..."
             self._live.stop()
 
     def _print(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from itertools import product
 from pathlib import Path
@@ -18,6 +19,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.rollout.summary import Metrics, look_up
 from jaxrl.storage.run_folder import GRID_FILE
+from jaxrl.storage.whole_files import write_whole
 from jaxrl.training.display import figure
 
 Grid = Mapping[str, Sequence[Any]]
@@ -31,16 +33,26 @@ _FREE = re.compile(rf"total_steps|(groups\..+\.)?ppo\.({'|'.join(_OF_PPO)})|self
 
 
 def plan(folder: Path, seeds: int | None, grid: Grid | None) -> tuple[int, dict[str, list[Any]]]:
-    """What is not given is as the sweep in `folder` had it."""
-    try:
-        before = json.loads((folder / GRID_FILE).read_bytes()) if (folder / GRID_FILE).is_file() else {}
-    except ValueError:
-        raise ConfigError(f"{folder / GRID_FILE} is damaged. Delete it, and give --seeds and --grid again.") from None
+    """What is not given is as the sweep in `folder` had it. What is given takes its place."""
+    before = _read_plan(folder / GRID_FILE)
     seeds = before.get("seeds", _DEFAULT_SEEDS) if seeds is None else seeds
     if not isinstance(seeds, int) or seeds < 1:
         raise ConfigError(f"seeds is how many to run, at least 1, and not {seeds!r}.")
     given = before.get("grid", {}) if grid is None else flatten(grid)
     return seeds, {key: _values(key, own) for key, own in given.items()}
+
+
+def write_plan(folder: Path, seeds: int, grid: Grid) -> None:
+    write_whole(folder / GRID_FILE, json.dumps({"seeds": seeds, "grid": grid}).encode())
+
+
+def _read_plan(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    with suppress(ValueError):
+        if isinstance(saved := json.loads(path.read_bytes()), dict) and isinstance(saved.get("grid"), dict):
+            return saved
+    raise ConfigError(f"{path} is damaged. Delete it, and give --seeds and --grid again.")
 
 
 def points(grid: Grid) -> list[Point]:
@@ -59,6 +71,8 @@ def check_point(point: Point) -> None:
 def as_read(point: Point, config: Config) -> Point:
     """So that `1e-3` and `0.001` are one point."""
     read = flatten(to_data(config))
+    for name in config.groups:
+        read |= flatten(to_data(config.for_group(name))["ppo"], f"groups.{name}.ppo.")
     return {key: read.get(key, value) for key, value in point.items()}
 
 

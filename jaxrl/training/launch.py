@@ -34,9 +34,18 @@ def launch(config: str | None, overrides: Mapping[str, Any], run_dir: Path | Non
         return
     with cluster.together():
         replaces = given.force and not resume and cluster.is_leader()
-        if replaces and run_dir and (moved := run_folder.set_aside(run_dir.expanduser())):
-            say(f"The run that was in {run_dir} is now in {moved}.")
+        if replaces and run_dir:
+            _make_way(run_dir.expanduser(), config, overrides)
     train(config, run_dir=run_dir, resume=resume, **overrides)
+
+
+def _make_way(run_dir: Path, config: str | None, overrides: Mapping[str, Any]) -> None:
+    """Only for a config that is valid, and needs nothing from the folder."""
+    for needed in (config, load_config(config, overrides).init_from):
+        if needed and (path := Path(needed).expanduser()).exists() and path.resolve().is_relative_to(run_dir.resolve()):
+            raise ConfigError(f"--force would move {needed}, which this run reads. Choose another folder for the run.")
+    if moved := run_folder.set_aside(run_dir):
+        say(f"The run that was in {run_dir} is now in {moved}.")
 
 
 def _only_play(run_dir: Path | str | None, config: str | None, overrides: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import psutil
 
-from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.errors import ConfigError, JaxrlError, first_line
 from jaxrl.policy.model import Model
 from jaxrl.ppo.update import row_length
 from jaxrl.rollout.trajectory import Decision
@@ -39,7 +39,7 @@ def explaining_exhaustion() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise ConfigError(f"The device ran out of memory ({str(error).splitlines()[0][:200]}). {_ADVICE}") from None
+        raise ConfigError(f"The device ran out of memory ({first_line(error)}). {_ADVICE}") from None
 
 
 @contextmanager

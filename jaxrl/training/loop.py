@@ -26,9 +26,9 @@ def run_to_the_end(books: Books, run_dir: Path) -> None:
         except Exception as error:
             cluster.raise_if_lost(error)
             if cluster.process_count() == 1:
-                books.save()
+                books.save_and_wait()
             raise
-        books.save()
+        books.save_and_wait()
     if not books.finished:
         update = books.session.progress.update
         raise Interrupted(f"Stopped after update {update}, and saved. {how_to_go_on('train', config, run_dir)}")

@@ -1,6 +1,5 @@
 """`jaxrl.sweep`: several runs of one JAX world as one vmapped program."""
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -25,8 +24,8 @@ from jaxrl.training.backends import INPUTS, DeviceTrainer
 from jaxrl.training.books import Books, keeping_books
 from jaxrl.training.display import Display, say
 from jaxrl.training.loop import how_to_go_on
-from jaxrl.training.opening import Setting, last_checkpoint, open_session, open_trainer, opened
 from jaxrl.training.signals import stop_requests
+from jaxrl.training.start import Request, last_checkpoint, open_session, open_trainer, opened
 from jaxrl.training.train import Run
 from jaxrl.training.trainer import ADVANCE, Advance
 
@@ -56,42 +55,44 @@ def sweep(
         grid: Values by key, such as `{"ppo.learning_rate": [1e-3, 3e-3]}`. Every combination is run.
         run_dir: It gets an ordinary run folder for each member.
 
-    The other arguments are those of `train`.
+    The other arguments are those of `train`. A sweep has no callback.
     """
     if cluster.process_count() > 1:
         raise ConfigError("A sweep has one process. Start one on each machine, each with its own seed.")
-    with opened(config, env, run_dir, resume, overrides, kind="-sweep") as setting:
-        if saved_in(setting.folder):
-            raise ConfigError(f"{setting.folder} holds a single run, and no sweep. Use `jaxrl train` to go on with it.")
-        seeds, grid = grids.plan(setting.folder, seeds, grid)
-        members = _members(setting, overrides, seeds, grid)
-        with open_trainer(setting, None, runs=len(members)) as trainer, ExitStack() as stack:
+    with opened(config, env, run_dir, resume, overrides, kind="-sweep") as request:
+        if saved_in(request.folder):
+            raise ConfigError(f"{request.folder} holds a single run, and no sweep. Use `jaxrl train` to go on with it.")
+        seeds, grid = grids.plan(request.folder, seeds, grid)
+        members = _members(request, env, overrides, seeds, grid)
+        with open_trainer(request, None, runs=len(members)) as trainer, ExitStack() as stack:
             if not isinstance(trainer, DeviceTrainer):
                 raise ConfigError("A sweep needs a JAX world. For a Python one, start a `jaxrl train` for each run.")
             books = [_open(member, trainer, stack) for member in members]
-            run_folder.write_config(setting.folder, setting.config)
-            (setting.folder / run_folder.GRID_FILE).write_text(json.dumps({"seeds": seeds, "grid": grid}), "utf-8")
+            run_folder.write_config(request.folder, request.config)
+            grids.write_plan(request.folder, seeds, grid)
             if not _run_together(trainer, members, books):
-                raise Interrupted(f"Stopped, and saved. {how_to_go_on('sweep', setting.config, setting.folder)}")
+                raise Interrupted(f"Stopped, and saved. {how_to_go_on('sweep', request.config, request.folder)}")
+    if all(member.failed for member in members):
+        raise JaxrlError(f"Every run in {request.folder} has stopped early, for the reasons above.")
     metric = members[0].config.best_by
     scores = [
         (own.point, None if own.failed else grids.final_score(read_metrics(own.folder), metric)) for own in members
     ]
-    say(f"Finished {len(members)} runs, saved in {setting.folder}.\n{grids.results_table(metric, scores)}")
+    say(f"Finished {len(members)} runs, saved in {request.folder}.\n{grids.results_table(metric, scores)}")
     return [Run(member.folder.resolve()) for member in members]
 
 
-def _members(setting: Setting, overrides: Mapping[str, Any], seeds: int, grid: grids.Grid) -> list[Member]:
+def _members(request: Request, env: Any, overrides: Mapping[str, Any], seeds: int, grid: grids.Grid) -> list[Member]:
     members = {}
     for point in grids.points(grid):
-        for seed in range(setting.config.seed, setting.config.seed + seeds):
-            config = config_and_env(setting.source, setting.env, {**overrides, **point, "seed": seed})[0]
+        for seed in range(request.config.seed, request.config.seed + seeds):
+            config = config_and_env(request.source, env, {**overrides, **point, "seed": seed})[0]
             grids.check_point(point)
-            if config.self_play.enabled != setting.config.self_play.enabled:
+            if config.self_play.enabled != request.config.self_play.enabled:
                 raise ConfigError("The grid varies a self_play key, and self-play is off. Add self_play=true.")
             read = grids.as_read(point, config)
             name = grids.folder_name(read, seed)
-            members[name] = Member(read, config, setting.folder / name)
+            members[name] = Member(read, config, request.folder / name)
     return list(members.values())
 
 
@@ -117,10 +118,16 @@ def _run_together(trainer: DeviceTrainer, members: list[Member], books: list[Boo
                 lines = [_enter(member, own, advances[i], trainer.compilations) for i, member, own in going()]
                 if lines := [line for line in lines if line]:
                     display.show(_overall(lines, shown, sum(own.session.progress.decisions for own in books)))
-        finally:
-            for own in books:
-                own.save()
+        except Exception:
+            _save_all(books)
+            raise
+        _save_all(books)
     return not going()
+
+
+def _save_all(books: list[Books]) -> None:
+    for own in books:
+        own.save_and_wait()
 
 
 def _inputs(books: Books) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from jaxrl.storage.run_folder import GRID_FILE
 from jaxrl.training.books import Callback, keeping_books
 from jaxrl.training.display import figure, say
 from jaxrl.training.loop import run_to_the_end
-from jaxrl.training.opening import last_checkpoint, open_session, open_trainer, opened
+from jaxrl.training.start import last_checkpoint, open_session, open_trainer, opened
 from jaxrl.training.unity_models import leaving_models
 
 
@@ -59,11 +59,11 @@ def train(
         ContractError: The environment breaks the slot contract.
         KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
     """
-    with opened(config, env, run_dir, resume, overrides) as setting:
-        if (setting.folder / GRID_FILE).is_file():
-            raise ConfigError(f"{setting.folder} holds a sweep. Use `jaxrl sweep` to go on with it.")
-        folder, checkpoint = setting.folder, last_checkpoint(setting.folder)
-        with leaving_models(setting.config, folder), open_trainer(setting, checkpoint) as trainer:
+    with opened(config, env, run_dir, resume, overrides) as request:
+        if (request.folder / GRID_FILE).is_file():
+            raise ConfigError(f"{request.folder} holds a sweep. Use `jaxrl sweep` to go on with it.")
+        folder, checkpoint = request.folder, last_checkpoint(request.folder)
+        with leaving_models(request.config, folder), open_trainer(request, checkpoint) as trainer:
             session = open_session(trainer, checkpoint, say)
             with keeping_books(trainer, session, folder, callback) as books:
                 run_to_the_end(books, folder)

@@ -31,8 +31,8 @@ from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.best import check_best_by, measures
 from jaxrl.training.curriculum import check_measures
-from jaxrl.training.layout import BY_TICK, BY_WORLD, SHARED, Layout
 from jaxrl.training.league import check_self_play
+from jaxrl.training.placement import BY_TICK, BY_WORLD, SHARED, Layout
 
 
 class Ongoing(struct.PyTreeNode):

@@ -1,7 +1,12 @@
 """`init_from`: a new run that begins with an earlier one's weights and statistics."""
 
+import zlib
 from collections.abc import Callable, Mapping
 
+import jax
+import numpy as np
+
+from jaxrl.config import cluster
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import ConfigError
@@ -11,6 +16,14 @@ from jaxrl.storage.policies import check_group_fits, counterparts, read_policies
 
 def earlier_weights(config: Config, models: Mapping[str, Model], say: Callable[[str], None]) -> dict[str, Weights]:
     """For the groups that the earlier run has a policy for."""
+    with cluster.together():
+        weights = _read(config, models, say)
+    checksum = zlib.crc32(b"".join(np.asarray(own).tobytes() for own in jax.tree.leaves(weights)))
+    cluster.refuse_differences("weights in init_from", {"their checksum": checksum})
+    return weights
+
+
+def _read(config: Config, models: Mapping[str, Model], say: Callable[[str], None]) -> dict[str, Weights]:
     assert config.init_from is not None
     try:
         checkpoint, arrays = read_policies(config.init_from, best=False)

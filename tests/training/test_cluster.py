@@ -27,12 +27,12 @@ from tests.support.runs import (
 
 
 @contextmanager
-def pair(*arguments, second=()):
+def pair(*arguments, second=(), **variables):
     joining = ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--run-dir", "run"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     processes = [
-        start_script(*arguments, *own, *joining, "--process-id", index, env=environment)
-        for index, own in enumerate([(), second])
+        start_script(*arguments, *own, *joining, "--process-id", index, env=environment | more)
+        for index, (own, more) in enumerate([((), {}), (second, variables)])
     ]
     try:
         yield processes
@@ -112,6 +112,12 @@ def test_processes_that_differ_are_refused_by_name(second, named):
         for _, err, status in endings(processes):
             assert status == 2 and named in err and "Traceback" not in err
     assert not Path("run").exists()
+
+
+def test_uneven_numbers_of_devices_are_refused():
+    with pair("env.id=walk", JAX_NUM_CPU_DEVICES="2") as processes:
+        for _, err, status in endings(processes):
+            assert status == 2 and "from 1 to 2 devices" in err and "Traceback" not in err
 
 
 def test_half_of_the_options_are_refused(capsys):

@@ -18,7 +18,7 @@ from jaxrl.ppo.learn import learn
 from jaxrl.rollout import device
 from jaxrl.slots.moments import Moments
 from jaxrl.training.backends import DeviceTrainer, trajectory_spec
-from jaxrl.training.layout import BY_WORLD, SHARED, Layout
+from jaxrl.training.placement import BY_WORLD, SHARED, Layout
 from jaxrl.training.session import begin
 from tests.support.runs import PER_UPDATE, ROOT, SMALL, TINY, stored_arrays
 from tests.support.scripted import Scripted, random_script

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import jaxrl
@@ -33,6 +35,7 @@ def test_members_match_their_runs_alone_outlive_a_failure_and_resume(finished_ru
         (["--grid", "ppo.learning_rat=1,2"], ["Did you mean"]),
         (["--grid", "ppo.gamma=0.5,2"], ["ppo.gamma"]),
         (["--grid", "ppo.gamma"], ["list of values"]),
+        (["--grid", "ppo.gamma=0.5", "--grid", "ppo.gamma=0.6"], ["twice"]),
         (["--seeds", 0], ["at least 1"]),
         (["env.id=gymnasium:CartPole-v1"], ["JAX world"]),
     ],
@@ -40,6 +43,12 @@ def test_members_match_their_runs_alone_outlive_a_failure_and_resume(finished_ru
 def test_what_cannot_be_swept_is_named(capsys, tmp_path, arguments, named):
     assert_refused(run_cli(capsys, "sweep", *arguments), *named)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_sweep_of_which_nothing_is_left_fails():
+    with pytest.raises(jaxrl.JaxrlError, match="Every run"):
+        jaxrl.sweep(TINY | {"env": {}}, env=TINY["env"], seeds=1, grid={"ppo.learning_rate": [1e30]})
+    assert "id: walk" in next(Path("runs").glob("*/*/config.yaml")).read_text()
 
 
 def test_the_interval_is_students():

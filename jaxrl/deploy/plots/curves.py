@@ -21,7 +21,7 @@ from jaxrl.storage.run_folder import CONFIG_FILE, METRICS_FILE
 Lines = list[dict[str, Any]]
 AXES = ("decisions", "env_steps", "wall_seconds", "update")
 _POINTS = 80
-_NO_EFFECT = ("seed", "platform", "checkpoint.", "env.workers", "env.worker_timeout", "env.max_restarts")
+_NO_EFFECT = ("seed", "platform", "devices", "checkpoint.", "wandb.", "env.worker", "env.max_restarts")
 
 
 def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str) -> Figure:

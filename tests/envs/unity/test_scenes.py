@@ -117,6 +117,8 @@ def test_ctrl_c_leaves_a_model_that_can_be_resumed_played_and_replaced(capsys):
     watch = ["--inference", "env.max_restarts=0", "--env-args", "--then", "stop", "--after", 400]
     assert "life_return" in run_cli(capsys, "train", *named, "--resume", *watch).out and strict_lines(run) == lines
 
+    for mistake, word in [(["--initialize-from", "b"], "would move"), (["ppo.epoch=1"], "ppo.epoch")]:
+        assert_refused(run_cli(capsys, "train", "--env", ".", *named, "--force", *mistake), word)
     anew = ["train", "--env", ".", "total_steps=1", *QUICK, *named, "--force", "--initialize-from", "b.old-1"]
     assert "Starting from the weights" in run_cli(capsys, *anew).out
     assert strict_lines("out/b.old-1") == lines and len(strict_lines(run)) == 1

@@ -20,7 +20,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.storage import run_folder
 from jaxrl.storage.checkpoints import Checkpoint, open_latest, saved_in, set_aside_newer
 from jaxrl.storage.policies import stored_spaces
-from jaxrl.training.backends import trainer_for
+from jaxrl.training.backends import DeviceTrainer, trainer_for
 from jaxrl.training.display import say
 from jaxrl.training.limits import check_memory, explaining_a_full_disk, explaining_exhaustion
 from jaxrl.training.session import Session, begin, restore
@@ -28,7 +28,9 @@ from jaxrl.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Setting:
+class Request:
+    """What was asked for, resolved."""
+
     config: Config
     env: Any  # if it was given as an object
     folder: Path
@@ -43,7 +45,7 @@ def opened(
     resume: bool,
     overrides: Mapping[str, Any],
     kind: str = "",
-) -> Iterator[Setting]:
+) -> Iterator[Request]:
     """With the folder held and JAX set up. `kind` ends the name of a new folder."""
     new = False
     if run_dir is None:
@@ -57,12 +59,17 @@ def opened(
         device = find_device(config.platform)
     cluster.refuse_differences("configs", flatten(to_data(config)))
     use_compilation_cache()
-    with jax.default_device(device), explaining_exhaustion(), _held(folder, new, resume) as folder:
+    with (
+        jax.default_device(device),
+        explaining_exhaustion(),
+        cluster.explaining_losses(),
+        _held(folder, new, resume) as folder,
+    ):
         say(f"Training {config.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
         for note in translation_notes(config):
             say(note)
         with explaining_a_full_disk(folder):
-            yield Setting(config, env, folder, source)
+            yield Request(config, env, folder, source)
 
 
 def last_checkpoint(folder: Path) -> Checkpoint | None:
@@ -73,25 +80,28 @@ def last_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 @contextmanager
-def open_trainer(setting: Setting, checkpoint: Checkpoint | None, runs: int = 1) -> Iterator[Trainer]:
-    config = setting.config
+def open_trainer(request: Request, checkpoint: Checkpoint | None, runs: int = 1) -> Iterator[Trainer]:
+    config = request.config
     _check_fits_cluster(config)
     with ExitStack() as stack:
         with cluster.together():
             share = config.with_env(num_envs=cluster.share_of(config.env.num_envs))
             known = stored_spaces(checkpoint) if checkpoint else None
-            worlds = stack.enter_context(open_worlds(share, setting.env, known))
+            worlds = stack.enter_context(open_worlds(share, request.env, known))
         spaces = {
             f"{field} of '{name}'": repr(getattr(group, field))
             for name, group in worlds.spec.groups.items()
             for field in ("observation_space", "action_space", "world_state_size")
         }
-        cluster.refuse_differences("spaces", spaces)
+        cluster.refuse_differences("spaces", {"the groups": list(worlds.spec.groups)} | spaces)
         trainer = trainer_for(worlds, config, find_devices(config.platform, config.devices))
         if not trainer.learning:
             raise ConfigError("Every group is set to play at random, so there is nothing to train.")
-        layout = trainer.layout
-        check_memory(trainer, find_device(config.platform), layout.each, runs)
+        layout, device = trainer.layout, find_device(config.platform)
+        # Simulated devices share one memory, and Python worlds are all collected on the first device.
+        all_on_one = device.platform == "cpu" or not isinstance(trainer, DeviceTrainer)
+        with cluster.together():
+            check_memory(trainer, device, layout.rows if all_on_one else layout.each, runs)
         if layout.size > 1:
             where = f" in {cluster.process_count()} processes" if cluster.process_count() > 1 else ""
             say(f"{layout.worlds} worlds are spread over {layout.size} devices{where}.")
