@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -30,6 +31,9 @@ def two_against_one(found: Findings) -> None:
     one, steps = _run(cores[:1], [])
     for name, keys in {"the same config": [], "worlds and minibatch doubled": doubled}.items():
         found.ratio(f"Two processes against one, {name}", _run(cores, keys)[0] / one, 1.6)
+    with ThreadPoolExecutor() as pool:  # virtual cores may share a real one, so the ceiling can be far below 2
+        apart = [speed for speed, _ in pool.map(lambda core: _run([core], []), cores)]
+    found.ratio("Two unconnected runs against one", 2 * min(apart) / one)
     gradient = sum(4 * own.size for own in jax.tree.leaves(trainer.models["agent"].weight_types().params))
     found.notes.append(f"An update sums {steps:.0f} gradients of {gradient:,} bytes. One core made {one:,.0f}/s.")
 
