@@ -21,8 +21,8 @@ def test_the_dense_baseline_learns_what_the_trainer_does_when_all_are_alive(rigs
     trainer = rigs.crowd_trainer([1.0, 0.25], 2, network={"hidden": 8}, ppo=ppo)
     state = begin(trainer).state
     rollout = rigs.rollout_program(trainer, state)
-    assert rollout(state, rigs.lesson(1)).groups["agent"].presence.alive[1:].mean() == pytest.approx(0.25)
-    played = rollout(state, rigs.lesson(0))
+    assert rollout(rigs.at_lesson(trainer, state, 1)).groups["agent"].trained.mean() == pytest.approx(0.25)
+    played = rollout(state)
     packed, dense = (rigs.update_program(trainer, state, played, length)(state, played)[0] for length in (None, 8))
     assert packed["agent"].optimizer.steps == 2
     chex.assert_trees_all_close(*jax.device_get((packed, dense)), atol=1e-4, rtol=1e-3)

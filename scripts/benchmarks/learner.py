@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.rigs import Loop, crowd_trainer, device_trainer, lesson, rollout_program, update_program
+from benchmarks.rigs import Loop, at_lesson, crowd_trainer, device_trainer, lesson, rollout_program, update_program
 from benchmarks.timing import Findings, Program, race, sized
 from jaxrl.policy.model import Model
 from jaxrl.training.session import begin
@@ -19,13 +19,14 @@ def update_against_dense(found: Findings) -> None:
     trainer = crowd_trainer(list(_TARGETS), sized(16, 512), ppo={"minibatch_size": sized(1024, 32768)})
     state, ppo = begin(trainer).state, trainer.config.ppo
     rollout = rollout_program(trainer, state)
-    played = {occupancy: rollout(state, lesson(index)) for index, occupancy in enumerate(_TARGETS)}
+    states = {occupancy: at_lesson(trainer, state, index) for index, occupancy in enumerate(_TARGETS)}
+    played = {occupancy: rollout(own) for occupancy, own in states.items()}
     lengths = {"packed": None, "dense": ppo.rollout_length, "dense, short rows": ppo.sequence_length}
     updates = {name: update_program(trainer, state, played[1.0], length) for name, length in lengths.items()}
     # The baseline does the same work whoever is alive, so it is timed at the two ends only.
     cases = [(name, own) for name in updates for own in played if name == "packed" or own in (1.0, 0.1)]
     runs = {(name, own): partial(updates[name], state, played[own]) for name, own in cases}
-    runs |= {("rollout", own): partial(rollout, state, lesson(index)) for index, own in enumerate(_TARGETS)}
+    runs |= {("rollout", own): partial(rollout, states[own]) for own in _TARGETS}
     seconds = race(runs)
     for (name, occupancy), own in seconds.items():
         label = f"crowd at {occupancy:.0%}: {name if name == 'rollout' else f'update, {name}'}"
@@ -78,7 +79,7 @@ def share_of_the_limit(found: Findings) -> None:
         keys = {"network": {"hidden": hidden}, "ppo": {"minibatch_size": sized(1024, 32768)}}
         trainer = crowd_trainer([1.0], sized(8, 256), 24, **keys)
         state = begin(trainer).state
-        played = rollout_program(trainer, state)(state, lesson(0))
+        played = rollout_program(trainer, state)(state)
         update, decisions = update_program(trainer, state, played), played.groups["agent"].trained.size
         seconds = race({"update": partial(update, state, played), "limit": partial(multiply, matrix, matrix)})
         limit = 2 * side**3 / seconds["limit"]

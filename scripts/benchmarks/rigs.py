@@ -56,13 +56,17 @@ class Loop:
         self.decisions.append(sum(map(int, counts)))
 
 
+def at_lesson(trainer: DeviceTrainer, state: RunState, index: int) -> RunState:
+    """With fresh worlds, or a rollout's first tick would have the population of the lesson before."""
+    return state.replace(ongoing=trainer.start(state.key, 0, lesson(index)))
+
+
 def rollout_program(trainer: DeviceTrainer, state: RunState) -> Program:
-    def rollout(state: RunState, conditions: Conditions) -> Any:
-        play = state.ongoing.play.replace(worlds=state.ongoing.play.worlds.with_lessons(conditions.lessons))
-        length = trainer.config.ppo.rollout_length
+    def rollout(state: RunState) -> Any:
+        play, length = state.ongoing.play, trainer.config.ppo.rollout_length
         return device.collect(trainer.worlds, trainer.players(state.weights), play, state.key, length)[1]
 
-    return Program(jax.jit(rollout), state, lesson(0))
+    return Program(jax.jit(rollout), state)
 
 
 def update_program(
