@@ -118,7 +118,7 @@ def test_the_device_and_host_collectors_give_the_same_trajectory(seed, shared_re
     }
     players = Players(worlds.spec, models, weights, deterministic=True)
     if shared_reward:
-        pool = jax.tree.map(lambda a: np.stack([a, a / 2]), weights)
+        pool = jax.device_put(jax.tree.map(lambda a: np.stack([a, a / 2]), weights))
         players = replace(players, rival_models=models, rivals=Rivals(pool, np.array([0, 0, 1.0]), np.array([0, 1])))
 
     @jax.jit

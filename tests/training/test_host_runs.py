@@ -98,6 +98,7 @@ class Quiz:
         return {"own": [bits[3]], "things": tuple(things), "word": word, "image": image, "action_mask": np.ones(8)}
 
 
+@pytest.mark.slow
 def test_every_encoder_learns_while_slots_and_groups_are_added():
     config = {
         "env": {"num_envs": 16},
