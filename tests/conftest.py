@@ -15,7 +15,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several test processes 
 
 def pytest_configure(config):
     """The quick tests spend their time compiling tiny programs, which XLA does much faster unoptimised."""
-    if config.option.markexpr == "not slow":
+    if config.option.markexpr.startswith(("not slow", "long")):
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
         os.environ["PJRT_NPROC"] = "1"  # the other cores have test processes of their own

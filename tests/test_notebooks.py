@@ -32,6 +32,7 @@ def assert_complete(outputs):
 
 
 @NOTEBOOKS
+@pytest.mark.long
 def test_a_notebook_runs_at_a_small_size(path, monkeypatch):
     assert_complete(outputs_of(path, monkeypatch, "WORLDS, STEPS = 4, 2000"))
 

@@ -46,6 +46,7 @@ def endings(processes):
     return [(*own.communicate(timeout=240), own.returncode) for own in processes]
 
 
+@pytest.mark.long
 def test_sixty_worlds_of_66_or_67_ticks_outlive_a_killed_process():
     env = {"id": "tests.support.host:Counter", "num_envs": 60, "kwargs": {"length": 66}}
     keys = words(SMALL | {"env": env, "checkpoint": {"every_seconds": 0.5}})
@@ -73,7 +74,7 @@ def test_sixty_worlds_of_66_or_67_ticks_outlive_a_killed_process():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_signal_to_one_saves_the_jax_worlds_of_both(capsys):
     with pair(*words(SMALL), "env.id=walk", "env.num_envs=7", "total_steps=1B") as (leader, other):
         wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size, leader)
@@ -89,7 +90,7 @@ def test_a_signal_to_one_saves_the_jax_worlds_of_both(capsys):
     assert "episodes restart" not in capsys.readouterr().out and strict_lines("run")[-1]["devices"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_capacity_grows_in_step():
     with pair(*words(SMALL), "env.id=tests.support.host:Ledger", "env.num_envs=3", "total_steps=600") as processes:
         ends = endings(processes)

@@ -10,6 +10,7 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
+import pytest
 
 import jaxrl
 from jaxrl.config.load import load_config
@@ -75,6 +76,7 @@ def test_an_update_of_uneven_populations_equals_that_on_one_device():
         assert report["agent"].steps.taken == 2
 
 
+@pytest.mark.long
 @on_four_devices
 def test_a_padded_run_resumes_on_fewer_devices_and_exports():
     for updates, devices in [(3, 4), (5, 1), (7, 2)]:
@@ -91,6 +93,7 @@ def test_a_padded_run_resumes_on_fewer_devices_and_exports():
             assert jaxrl.export("run", "policy.onnx").is_file()
 
 
+@pytest.mark.long
 @on_four_devices
 def test_python_worlds_grow_and_account_for_every_decision():
     env = {"id": "tests.support.host:Ledger", "num_envs": 5, "kwargs": {"folder": "."}}

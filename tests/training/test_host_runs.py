@@ -16,6 +16,7 @@ from jaxrl.storage.checkpoints import open_latest
 from tests.support.runs import SMALL, assert_all_finite, start_script, stored_arrays, strict_lines, wait_for, words
 
 
+@pytest.mark.long
 def test_sixty_worlds_of_66_or_67_ticks_train_stop_resume_and_evaluate():
     env = {"id": "tests.support.host:Counter", "num_envs": 60, "workers": 2, "kwargs": {"length": 66}}
     process = start_script(
@@ -98,7 +99,7 @@ class Quiz:
         return {"own": [bits[3]], "things": tuple(things), "word": word, "image": image, "action_mask": np.ones(8)}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_encoder_learns_while_slots_and_groups_are_added():
     config = {
         "env": {"num_envs": 16},

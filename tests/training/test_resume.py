@@ -40,6 +40,7 @@ def test_five_updates_and_five_more_in_a_new_process_equal_ten(finished_run):
     assert_same_run("run", finished_run.dir)
 
 
+@pytest.mark.long
 def test_sigkill_in_the_middle_of_a_save(finished_run):
     process = start_script(*words(TINY), "total_steps=1M", "--run-dir", "run")
     wait_for(lambda: list(Path("run/checkpoints").glob("000003.unfinished/*/")), process)

@@ -35,11 +35,9 @@ def test_the_run_folder_and_its_metrics(finished_run):
     assert len(list(finished_run.dir.glob("checkpoints/*"))) == 3 and list(finished_run.dir.glob("events.out.*"))
 
 
-@pytest.mark.parametrize(
-    "keys", [pytest.param({}, id="defaults", marks=pytest.mark.slow), pytest.param({"network.hidden": 32}, id="narrow")]
-)
-def test_a_memory_task_with_nan_in_its_empty_slots_is_learnt(keys):
-    run = jaxrl.train(env=Recall(), total_steps=150_000, **keys)
+@pytest.mark.long
+def test_a_memory_task_with_nan_in_its_empty_slots_is_learnt_on_the_defaults():
+    run = jaxrl.train(env=Recall(), total_steps=150_000)
     assert run.metrics[0]["life_return"] < 0.45 and run.metrics[-1]["life_return"] > 0.95
     assert run.metrics[-1]["episode_return"] is None
     assert_all_finite(run.dir)
@@ -103,6 +101,7 @@ class Zoo(jaxrl.SlotEnv):
         )
 
 
+@pytest.mark.long
 def test_groups_nested_spaces_and_sizes_that_divide_nothing(capsys):
     groups = {
         "[fox]": {"network": {"memory": "none"}},

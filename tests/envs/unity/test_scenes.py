@@ -23,6 +23,7 @@ def players():
     return [own for own in psutil.Process().children(recursive=True) if "--mlagents-port" in own.cmdline()]
 
 
+@pytest.mark.long
 def test_an_unchanged_trainer_config_learns_to_recall(capsys):
     Path("recall.yaml").write_text(RECALL_YAML.replace("max_steps: 100000", "max_steps: 20000"))
     build()
@@ -44,6 +45,7 @@ def test_an_unchanged_trainer_config_learns_to_recall(capsys):
     assert scores["episodes"] == scores["lives"] == 50 and scores["life_return"] > 0.85
 
 
+@pytest.mark.long
 def test_every_row_of_every_kind_is_accounted_for_once():
     lessons = [{"value": 2, "until": {"progress": 0.5}}, {"uniform": [[5, 6], [7, 8]]}]
     env = {"id": f"unity:{build('--scene', 'zoo', '--size', 2)}", "num_envs": 2, "params": {"height": lessons}}
@@ -63,6 +65,7 @@ def test_every_row_of_every_kind_is_accounted_for_once():
     assert {path.name for path in run.dir.glob("*.onnx")} == {"Wanderer.onnx", "Watcher.onnx"}
 
 
+@pytest.mark.long
 def test_groups_play_themselves_through_forced_resets():
     env = {"id": f"unity:{build('--scene', 'duel', '--size', 16)}", "max_episode_ticks": 100}
     network = {"memory": "none", "critic": "team"}
@@ -100,6 +103,7 @@ def press_play_once_listening(port, *arguments):
     return press_play(port, *arguments)
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_a_model_that_can_be_resumed_played_and_replaced(capsys):
     build(*PLAIN)
     run, named = Path("out/b"), ["--results-dir", "out", "--run-id", "b"]
