@@ -51,6 +51,8 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         origins.pop(tuple(key.split(".")), None)
     if "ppo.rollout_length" in changed:  # or it would be set anew
         changes = merged({"unity": {"buffer_size": None}}, changes)
+    if any(key.endswith(("ppo.minibatch_size", "ppo.sequence_length", "unity.buffer_size")) for key in changed):
+        changes = merged({"unity": {"padded_to": None}}, changes)  # these are meant as they are given
     config = validate(merged(base, changes, _SAMPLERS), origins)
     config._stock = stock
     return config

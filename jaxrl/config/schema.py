@@ -90,6 +90,8 @@ class NetworkConfig(Section):
     """Scale Box observations by the running mean and variance of those that were decided on."""
     normalize_values: bool = True
     """Let the critic predict in units of the returns' running spread, so that reward scale does not matter."""
+    init: Literal["orthogonal", "fan_in"] = "orthogonal"
+    """`fan_in` starts with larger weights, as ML-Agents does, which suit its small learning rates."""
     initial_std: Positive = 0.6
     """The starting spread of continuous actions, where 1 is half the range of a bounded Box."""
 

@@ -22,6 +22,9 @@ class UnityConfig(Section):
     buffer_size: Count | None = None
     """Decisions of the busiest behaviour between updates. It sets `ppo.rollout_length` from how fast the scene
     decides at the start."""
+    padded_to: Count | None = None
+    """With memory, ML-Agents pads each life to a multiple of this, and counts the padding in its buffer and batch. So
+    `buffer_size` and `ppo.minibatch_size` shrink once, by up to four times, to suit the lives seen at the start."""
     args: Words = []
     """More command-line arguments for a build."""
     no_graphics: bool = False

@@ -11,12 +11,13 @@ from jaxrl.config.schema import NetworkConfig
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.encoders import Encoder
 from jaxrl.policy.inputs import Input
-from jaxrl.policy.layers import dense
+from jaxrl.policy.layers import Dense, dense
 from jaxrl.policy.memory import CELLS, Cell
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spec import GroupSpec
 
 TEAM = 1  # along the last axis of every value, the head for the team's reward comes after the agent's own
+_ACTOR_GAINS = {"orthogonal": 0.01, "fan_in": 0.2}
 
 
 class Memory(struct.PyTreeNode):
@@ -63,10 +64,12 @@ class Network(nnx.Module):
         self.tower = Tower({name: own for name, own in inputs.items() if name in group.actor_inputs}, config, rngs)
         self.critic_tower = None if config.critic == "shared" else Tower(inputs, config, rngs)
         outputs = self.layout.mask_width + self.layout.continuous_size
-        self.actor = Head(self.tower.size, config.hidden, outputs, 0.01, rngs)
+        self.actor = Head(self.tower.size, config.hidden, outputs, _ACTOR_GAINS[config.init], rngs)
         # From zero, the head for a reward that the world never gives stays at exactly zero.
         self.critic = Head((self.critic_tower or self.tower).size, config.hidden, 2, 0.0, rngs)
         self.log_std = nnx.Param(jnp.full(self.layout.continuous_size, math.log(config.initial_std), jnp.float32))
+        if config.init == "fan_in":
+            _scale_by_fan_in(self)
 
     def __call__(
         self, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None
@@ -81,3 +84,12 @@ class Network(nnx.Module):
 
     def decide(self, features: jax.Array, mask: jax.Array) -> Distribution:
         return Distribution.of(self.actor(features), self.log_std[...], mask, self.layout)
+
+
+def _scale_by_fan_in(network: Network) -> None:
+    """An orthogonal matrix keeps a vector's length, so one that widens it shrinks each entry. This undoes that."""
+    for _, module in nnx.iter_graph(network):
+        if isinstance(module, Dense | Cell):
+            kernel = module.kernel if isinstance(module, Dense) else module.recur
+            inputs, outputs = kernel.shape
+            kernel[...] *= math.sqrt(max(outputs / max(inputs, 1), 1))

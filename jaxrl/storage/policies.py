@@ -18,7 +18,7 @@ from jaxrl.storage.checkpoints import Checkpoint, open_given
 from jaxrl.storage.named import Arrays, from_named
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
-_NOT_IN_WEIGHTS = ("teammates", "initial_std", "precision")  # network keys that may change for trained weights
+_NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
 
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, Arrays]:

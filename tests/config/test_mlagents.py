@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl.config.load import load_config, to_data, translation_notes
+from jaxrl.config.mlagents.padding import without_padding
 from tests.support.builds import RECALL_YAML
 from tests.support.runs import assert_refused, run_cli
 
@@ -24,6 +25,17 @@ def test_a_behaviour_with_memory_and_the_printed_translation_agree(capsys):
     assert load_config("their.yaml", {"ppo.rollout_length": 9}).unity.buffer_size is None
     printed = run_cli(capsys, "check", "their.yaml", "--print-config").out
     assert "time_horizon" in printed.splitlines()[0] and to_data(load_config(saved(printed))) == to_data(config)
+
+
+def test_sizes_shrink_by_the_stock_trainers_padding_unless_they_are_given_as_our_own_keys():
+    larger = RECALL_YAML.removeprefix("behaviors:\n").replace("Recall", "Other").replace("size: 128", "size: 512", 1)
+    config = load_config(saved(RECALL_YAML + larger))
+    shrunk = without_padding(config, 0.25)
+    sizes = [shrunk.for_group(name).ppo for name in ("Recall", "Other")]
+    assert [(own.minibatch_size, own.sequence_length) for own in sizes] == [(32, 32), (128, 64)]
+    assert (config.unity.padded_to, shrunk.unity.padded_to, shrunk.unity.buffer_size) == (16, None, 256)
+    assert load_config("their.yaml", {"ppo.minibatch_size": 99}).unity.padded_to is None
+    assert load_config(saved("behaviors: {Plain: {trainer_type: ppo}}")).unity.padded_to is None
 
 
 def test_default_settings_merge_into_each_behaviour():

@@ -52,6 +52,13 @@ def test_rows_equal_single_steps(memory, layers):
         chex.assert_trees_all_close(tuple(outputs), expected, atol=1e-5)
 
 
+def test_fan_in_weights_do_not_shrink_a_small_observation():
+    weights = jax.jit(Model(GROUP, NetworkConfig(hidden=64, init="fan_in")).init)(jax.random.key(0))
+    tower = weights.params["tower"]
+    for kernel, gain in [(tower["encoder"]["layers"][0]["kernel"], 2), (tower["cell"]["recur"], 1)]:
+        assert len(kernel) * np.mean(kernel**2) == pytest.approx(gain, rel=1e-3)
+
+
 def test_the_critics_inputs_and_memory_never_reach_the_actor():
     model = Model(GROUP, NetworkConfig(hidden=4, critic="world_state"))
     weights, now = noisy(model.weight_types(), 0), noisy(Decision.zeros(model, (3,)), 1)

@@ -38,6 +38,7 @@ def translate(given: Stock) -> Keys:
         "checkpoint": {"keep": max(own.keep_checkpoints for own in trainers)},
         "unity": {
             "buffer_size": min(own.hyperparameters.buffer_size for own in trainers),
+            "padded_to": min(_padded_to(own) for own in trainers) or None,
             "args": env.env_args,
             "base_port": env.base_port,
             "num_areas": env.num_areas,
@@ -82,6 +83,11 @@ def _trainers(given: Stock) -> list[stock.Trainer]:
     return list(given.behaviors.values()) or [given.default_settings or stock.Trainer()]
 
 
+def _padded_to(trainer: stock.Trainer) -> int:
+    memory = trainer.network_settings.memory
+    return memory.sequence_length if memory else 0
+
+
 def _learning(trainer: stock.Trainer) -> dict[str, Keys]:
     hyper, network = trainer.hyperparameters, trainer.network_settings
     memory = network.memory or stock.Memory(sequence_length=4)
@@ -94,6 +100,7 @@ def _learning(trainer: stock.Trainer) -> dict[str, Keys]:
             "memory_units": network.memory and memory.memory_size // 2,
             "critic": critic,
             "normalize_observations": network.normalize,
+            "init": "fan_in",
             "initial_std": _INITIAL_STD,
         },
         "ppo": {

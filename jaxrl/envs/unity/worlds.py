@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.config.mlagents.padding import without_padding
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import exchange_size
 from jaxrl.envs.host.layout import Need, with_room
@@ -40,6 +41,8 @@ class UnityWorlds(HostWorlds):
         self._rng = np.random.default_rng(config.seed)
 
     def settled(self, config: Config) -> Config:
+        if config.unity.padded_to:
+            config = without_padding(config, self._found.fill(config.unity.padded_to))
         ppo, self_play = config.ppo, config.self_play
         if config.unity.buffer_size:
             ticks = math.ceil(config.unity.buffer_size / self._found.decisions_a_tick(one_team=self_play.enabled))

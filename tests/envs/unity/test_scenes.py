@@ -25,13 +25,13 @@ def players():
 
 @pytest.mark.long
 def test_an_unchanged_trainer_config_learns_to_recall(capsys):
-    Path("recall.yaml").write_text(RECALL_YAML.replace("max_steps: 100000", "max_steps: 20000"))
+    Path("recall.yaml").write_text(RECALL_YAML.replace("max_steps: 100000", "max_steps: 8000"))
     build()
     flags = ["--run-id", "first", "--no-graphics", "--time-scale", 7, "--seed", 3]
     result = run_cli(capsys, "train", "recall.yaml", "--env", "My Game", *flags, "--env-args", "--size", 32, "-x")
     assert result.status == 0 and "time_horizon" in result.out
     (ledger,) = ledgers()
-    assert decisions_to_learn(ledger) is not None and ledger["forbidden"] == 0
+    assert decisions_to_learn(ledger) < 6000 and ledger["forbidden"] == 0
     assert {"-nographics", "-batchmode"} <= set(ledger["arguments"]) and ledger["arguments"][-3:] == [
         "--size",
         "32",
@@ -39,7 +39,7 @@ def test_an_unchanged_trainer_config_learns_to_recall(capsys):
     ]
     assert ledger["engine"] == {"0": [84, 84], "1": [5], "2": [7], "3": [-1], "4": [60]}
     lines = strict_lines("results/first")
-    assert lines[-1]["compilations"] == 1 and 900 < lines[0]["decisions"] < 1200
+    assert lines[-1]["compilations"] == 1 and 250 < lines[0]["decisions"] < 450  # lives fill a third of 16
     assert Path("results/first/Recall.onnx").is_file() and not players()
     scores = jaxrl.evaluate("results/first", episodes=50)
     assert scores["episodes"] == scores["lives"] == 50 and scores["life_return"] > 0.85
