@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.rigs import Loop, at_lesson, crowd_trainer, device_trainer, lesson, rollout_program, update_program
+from benchmarks.rigs import Loop, at_lesson, crowd_trainer, device_trainer, rollout_program, update_program
 from benchmarks.timing import Findings, Program, race, sized
 from jaxrl.policy.model import Model
 from jaxrl.training.session import begin
@@ -64,10 +64,11 @@ def _a_year(loop: Loop) -> None:
 
 def loop_by_occupancy(found: Findings) -> None:
     occupancies = (3 / 24, 20 / 24)
-    loop = Loop(crowd_trainer(occupancies, sized(24, 512), ppo={"epochs": 4, "minibatch_size": sized(1024, 32768)}))
-    seconds = race({own: partial(loop, lesson(index)) for index, own in enumerate(occupancies)})
-    for (occupancy, own), decisions in zip(seconds.items(), loop.decisions[-2:], strict=True):
-        found.program(f"crowd at {occupancy:.1%}: whole loop, 4 epochs", loop.program, own, decisions)
+    trainer = crowd_trainer(occupancies, sized(24, 512), ppo={"epochs": 4, "minibatch_size": sized(1024, 32768)})
+    loops = {own: Loop(trainer, at=index) for index, own in enumerate(occupancies)}
+    seconds = race(loops)
+    for own, loop in loops.items():
+        found.program(f"crowd at {own:.1%}: whole loop, 4 epochs", loop.program, seconds[own], loop.decisions[-1])
     found.ratio("Whole loop at 12.5% against 83% occupancy", seconds[occupancies[1]] / seconds[occupancies[0]], 5)
 
 

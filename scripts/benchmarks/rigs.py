@@ -40,18 +40,20 @@ def lesson(index: int) -> Conditions:
 class Loop:
     """Calling it plays a rollout and learns from it. `decisions` lists how many each call has made."""
 
-    def __init__(self, trainer: DeviceTrainer, dense: bool = False, frozen: bool = False) -> None:
-        self._state, self.decisions = begin(trainer).state, list[int]()
+    def __init__(self, trainer: DeviceTrainer, dense: bool = False, frozen: bool = False, at: int = 0) -> None:
+        """`at` is the lesson of a `crowd_trainer`."""
+        state, self.decisions = begin(trainer).state, list[int]()
+        self._state = at_lesson(trainer, state, at) if at else state
         hypers = trainer.hypers(trainer.config.total_steps if frozen else 0)  # by the end the rate is zero
         self._inputs: tuple[Any, ...] = (
             jax.device_put(hypers),
-            Conditions(np.zeros(len(trainer.config.env.params), np.int32)),
+            Conditions(np.full(len(trainer.config.env.params), at, np.int32)),
         )
         step = jax.jit(partial(_dense_step, trainer), donate_argnums=0) if dense else trainer.step
         self.program, self._dense = Program(step, self._state, *self._inputs), dense
 
-    def __call__(self, conditions: Conditions | None = None) -> None:
-        self._state, *_, report = self.program(self._state, self._inputs[0], conditions or self._inputs[1])
+    def __call__(self) -> None:
+        self._state, *_, report = self.program(self._state, *self._inputs)
         counts = [report] if self._dense else [own["decisions"] for own in report.summary.groups.values()]
         self.decisions.append(sum(map(int, counts)))
 
