@@ -129,6 +129,8 @@ class PPOConfig(Section):
     """As `learning_rate_schedule`, for `entropy_coef`."""
     value_coef: NonNegative = 0.5
     """The weight of the critic's loss."""
+    adam_epsilon: Positive = 1e-5
+    """Added to the root of Adam's mean square. Weights whose gradients are smaller than this learn more slowly."""
     max_grad_norm: Positive | None = 0.5
     """Gradients are scaled down to this global norm. `null` turns that off."""
     target_kl: Positive | None = None

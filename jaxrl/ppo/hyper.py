@@ -16,6 +16,7 @@ class Hyper(struct.PyTreeNode):
     clip: Any
     entropy_coef: Any
     value_coef: Any
+    adam_epsilon: Any
     max_grad_norm: Any
     target_kl: Any
 
@@ -33,6 +34,7 @@ class Hyper(struct.PyTreeNode):
             "clip": final_clip + (config.clip - final_clip) * _remaining(config.clip_schedule, progress),
             "entropy_coef": config.entropy_coef * _remaining(config.entropy_coef_schedule, progress),
             "value_coef": config.value_coef,
+            "adam_epsilon": config.adam_epsilon,
             "max_grad_norm": config.max_grad_norm or math.inf,
             "target_kl": config.target_kl or math.inf,
         }

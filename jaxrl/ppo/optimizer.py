@@ -12,7 +12,6 @@ from jaxrl.policy.model import Params
 from jaxrl.ppo.hyper import Hyper
 
 _MOMENTUM = 0.9
-_ADAM = optax.scale_by_adam(b1=_MOMENTUM, eps=1e-5)
 _ORTHOGONALIZE = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)  # the momentum is Adam's
 _ADAM_RMS = 0.2  # of a typical step, which Muon's is scaled to so that the two take like learning rates
 
@@ -26,7 +25,7 @@ class OptimizerState(struct.PyTreeNode):
 
 
 def init_optimizer(params: Params) -> OptimizerState:
-    state: Any = _ADAM.init(params)
+    state: Any = optax.scale_by_adam().init(params)
     return OptimizerState(state.count, state.mu, state.nu)
 
 
@@ -39,7 +38,8 @@ def descend(
     def step() -> tuple[Params, OptimizerState]:
         clipped = optax.tree.scale(jnp.minimum(1, hyper.max_grad_norm / (norm + 1e-12)), grads)
         adam: Any
-        direction, adam = _ADAM.update(clipped, optax.ScaleByAdamState(state.steps, state.mean, state.square))
+        scaling = optax.scale_by_adam(b1=_MOMENTUM, eps=hyper.adam_epsilon)
+        direction, adam = scaling.update(clipped, optax.ScaleByAdamState(state.steps, state.mean, state.square))
         if kind == "muon":
             direction = jax.tree.map_with_path(_muon, direction, adam.mu, clipped)
         stepped = optax.tree.add_scale(params, -hyper.learning_rate, direction)

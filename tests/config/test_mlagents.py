@@ -22,6 +22,7 @@ def test_a_behaviour_with_memory_and_the_printed_translation_agree(capsys):
     assert (network.memory, network.memory_units, network.critic) == ("lstm", 64, "separate")
     assert (ppo.sequence_length, ppo.minibatch_size, ppo.epochs, ppo.entropy_coef) == (64, 128, 3, 0.01)
     assert (ppo.clip_schedule, ppo.final_clip, config.unity.buffer_size) == ("linear", 0.1, 1024)
+    assert (ppo.adam_epsilon, ppo.max_grad_norm) == (1e-8, None)
     assert load_config("their.yaml", {"ppo.rollout_length": 9}).unity.buffer_size is None
     printed = run_cli(capsys, "check", "their.yaml", "--print-config").out
     assert "time_horizon" in printed.splitlines()[0] and to_data(load_config(saved(printed))) == to_data(config)

@@ -126,3 +126,10 @@ def test_muon_evens_out_a_hidden_matrix_and_leaves_the_rest_to_adam():
     step = muon["hidden"].pop("kernel")
     assert np.linalg.cond(step) < 2 < np.linalg.cond(grad) / 5 and (step * grad).sum() < 0
     chex.assert_trees_all_close(muon, adam | {"hidden": {"bias": adam["hidden"]["bias"]}})
+
+
+@pytest.mark.parametrize(("epsilon", "step"), [(1e-5, 0.5), (1e-8, 0.999)])
+def test_adams_epsilon_damps_a_small_gradient(epsilon, step):
+    params, hyper = {"bias": np.float32(0)}, Hyper.at(0, PPOConfig(learning_rate=1, adam_epsilon=epsilon))
+    stepped, _, _ = descend("adam", params, init_optimizer(params), {"bias": np.float32(-1e-5)}, hyper, True)
+    assert stepped["bias"] == pytest.approx(step, rel=1e-3)

@@ -13,6 +13,7 @@ Keys = dict[str, Any]
 _ROW_FACTOR = 4  # stock sequences begin with a life, and rows anywhere, so they need more room for the same reach
 _FINAL_EPSILON = 0.1
 _INITIAL_STD = 1 / 3  # stock actions have a deviation of 1, and are divided by 3
+_ADAM_EPSILON = 1e-8  # PyTorch's
 _NO_LIMIT = 10**6
 
 
@@ -116,6 +117,8 @@ def _learning(trainer: stock.Trainer) -> dict[str, Keys]:
             "final_clip": _FINAL_EPSILON,
             "entropy_coef": hyper.beta,
             "entropy_coef_schedule": hyper.beta_schedule or hyper.learning_rate_schedule,
+            "adam_epsilon": _ADAM_EPSILON,
+            "max_grad_norm": None,
         },
     }
 
