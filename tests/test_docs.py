@@ -49,10 +49,13 @@ def test_configs_and_commands_are_valid(page):
             load_config(None, parse_overrides(own for own in rest.split() if "=" in own and "," not in own))
 
 
-def test_the_world_on_the_contract_page_keeps_the_contract():
-    Path("ledge.py").write_text(examples("docs/contract.md")[0])
+@pytest.mark.parametrize("page", ["docs/contract.md", "docs/python-environments.md"])
+def test_the_world_on_a_page_keeps_the_contract(page, capsys):
+    Path("ledge.py").write_text(examples(page)[0])
     seen = jaxrl.check(env="ledge.py:Ledge")
     assert seen["deaths"] > 0 and seen["truncations"] > 0 and seen["births"] > 4 * seen["episodes"]
+    printed = capsys.readouterr()
+    assert 0 < float(re.search(r"action_mask forbids (.*)%", printed.out)[1]) < 33 and not printed.err
 
 
 def test_the_encoder_on_its_page_encodes():

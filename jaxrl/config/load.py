@@ -9,19 +9,20 @@ from jaxrl.config import yaml_text
 from jaxrl.config.lessons import Lesson
 from jaxrl.config.mlagents.read import read_stock
 from jaxrl.config.mlagents.translate import notes, translate, translate_origins
-from jaxrl.config.references import pin
+from jaxrl.config.references import pin, relocate
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
 from jaxrl.config.unity import pin_build
 from jaxrl.config.validate import validate
 from jaxrl.config.values import flatten, merged
 from jaxrl.config.yaml_text import KeyPath
-from jaxrl.errors import ConfigError, suggest
+from jaxrl.errors import ConfigError, suggest, warn
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 NOT_SAVED = "Python object, not saved: "
 _SAMPLERS = ("env", "params")  # one replaces another whole
+_WARNED: set[str] = set()  # a command may read its config several times
 _SHORT_FORMS = {"env": "env.id", "self_play": "self_play.enabled"}
 # The wheel carries the repository's configs/ folder as shipped/.
 _IN_WHEEL = Path(__file__).with_name("shipped")
@@ -42,7 +43,7 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
     if stock := read_stock(data or {}, origins):
         data, origins, folders = translate(stock), translate_origins(origins), folders[::-1]
-    base = _pin_files(_nest(data or {}), folders)
+    base = _with_moved_world(_pin_files(_nest(data or {}), folders), folders)
     changes = _pin_files(_nest(overrides or {}), folders[::-1])
     if isinstance(changes.get("self_play"), Mapping):  # as in a file, any of its keys turns it on
         changes["self_play"] = {"enabled": True, **changes["self_play"]}
@@ -125,6 +126,15 @@ def _nest(data: Mapping[Any, Any]) -> dict[str, Any]:
             value = {part: value}
         nested = merged(nested, value, _SAMPLERS)
     return nested
+
+
+def _with_moved_world(data: Any, folders: list[Path]) -> Any:
+    """A run holds its world's absolute path, which is wrong once the project has moved."""
+    old = str(flatten(data).get("env.id"))
+    if not Path(old).is_absolute() or (new := relocate(old, folders)) == old or not Path(new).is_absolute():
+        return data
+    warn(f"{old} is gone, so {new} stands in for it.", _WARNED)
+    return merged(data, {"env": {"id": new}}, _SAMPLERS)
 
 
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:

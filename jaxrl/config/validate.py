@@ -13,6 +13,13 @@ from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
 
 _MOST_SHOWN = 5
+# What other trainers call our keys, where the spelling is too far off to be guessed from.
+_ELSEWHERE = {
+    "lr": "ppo.learning_rate",
+    "n_steps": "ppo.rollout_length",
+    "num_steps": "ppo.rollout_length",
+    "vf_coef": "ppo.value_coef",
+}
 
 
 def validate(data: Mapping[str, Any], origins: Mapping[KeyPath, str]) -> Config:
@@ -78,6 +85,8 @@ def _suggest_key(path: KeyPath) -> str:
     """The nearest key in the same section, unless the very key belongs in another."""
     if path[:2] == ("env", "params"):
         return suggest(path[-1], Lesson.model_fields)
+    if path[-1] in _ELSEWHERE:
+        return f"Did you mean '{_ELSEWHERE[path[-1]]}'?"
     sections = {name: type(value) for name, value in Config() if isinstance(value, Section)}
     for name, section in sections.items():
         if path[-1] in section.model_fields:

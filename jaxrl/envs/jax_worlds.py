@@ -1,6 +1,7 @@
 """Many worlds of one `SlotEnv`: stepped together, reset when done, and held to the contract."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -154,6 +155,11 @@ def _check_params(config: Config, asked: set[str]) -> None:
 
 
 def _call(env: SlotEnv, method: str, *arguments: Any) -> tuple[Any, TimeStep]:
+    try:
+        inspect.signature(getattr(env, method), follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        wanted = ", ".join(inspect.signature(getattr(SlotEnv, method)).parameters)
+        raise ContractError(f"{method} must be defined as {method}({wanted}).") from None
     with users_code():
         result = getattr(env, method)(*arguments)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):

@@ -95,7 +95,7 @@ class ActionLayout:
         if pieces and all(p.ndim > len(batch) and p.shape[: len(batch)] == batch for p in pieces):
             flat = xp.concatenate([piece.reshape(*batch, -1) for piece in pieces], axis=-1)
             if flat.shape[-1] == self.mask_width:
-                return flat != 0
+                return flat > 0  # so a mask of 0 and -inf, made for adding to logits, is refused and not inverted
         raise ContractError(
             f"action_mask has shape {' + '.join(str(piece.shape) for piece in pieces)}, but the action "
             f"branches {self.branches} need shape {(*batch, self.mask_width)}."

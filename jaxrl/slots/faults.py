@@ -27,8 +27,8 @@ DIVERGED = (
     "observations, and keep normalisation and ppo.max_grad_norm on."
 )
 BLOCKED = (
-    "action_mask forbids every action of branch {index} for an agent that is acting. Allow one, or set "
-    "env.on_empty_mask=allow to allow them all in that case."
+    "action_mask forbids every action of branch {index} for an agent that is acting. Allow one, with True or 1, "
+    "or set env.on_empty_mask=allow to allow them all in that case."
 )
 
 

@@ -1,9 +1,11 @@
 """`jaxrl.check`: a short random run that holds a config and its environment to the contract."""
 
 import time
+from collections import defaultdict
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl.config.load import Source, translation_notes
 from jaxrl.config.runtime import find_device, use_compilation_cache
@@ -38,31 +40,40 @@ def check(config: Source = None, *, env: Any = None, **overrides: Any) -> dict[s
     with jax.default_device(device), open_worlds(fewer, env) as worlds:
         trainer, count = trainer_for(worlds, settings), worlds.count * settings.env.num_envs // fewer.env.num_envs
         check_memory(trainer, device, count)
-        seen = with_stats(_play_at_random(worlds, settings.seed), trainer.take_stats())
+        played, forbidden = _play_at_random(worlds, settings.seed)
+        seen = with_stats(played, trainer.take_stats())
     say(f"{settings.env.id} keeps the contract over {seen['env_steps']:,} ticks of random play.")
-    _describe(worlds.spec, seen, seen["env_steps"] // worlds.count)
+    _describe(worlds.spec, seen, forbidden, seen["env_steps"] // worlds.count)
     say(f"Training needs about {estimate_bytes(trainer, count) / 1e6:,.0f} MB, beside JAX's own.")
     return seen
 
 
-def _play_at_random(worlds: Worlds, seed: int) -> Metrics:
-    summaries, deadline = [], None
+def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float]]:
+    """The metrics, and the share of its actions that masks forbade, for each group that had any to choose from."""
+    summaries, deadline, masks = [], None, defaultdict(list)
     for trajectory, sums in play(worlds, random_players, seed, _LENGTH):
         everyone = {name: group.replace(trained=group.presence.acting) for name, group in trajectory.groups.items()}
         summaries.append(to_python(jax.jit(summarize)(trajectory.replace(groups=everyone), sums)))
+        for name, group in everyone.items():
+            masks[name].append(np.asarray(group.decision.mask)[np.asarray(group.trained)])
         deadline = deadline or time.monotonic() + _ENOUGH_SECONDS
         if len(summaries) == _ROLLOUTS or time.monotonic() > deadline:
             break
     groups = {name: add_up(s.groups[name] for s in summaries if name in s.groups) for name in worlds.spec.groups}
     counts, means, stats = name_summary(add_up(s.replace(groups={}) for s in summaries).replace(groups=groups))
-    return with_stats(counts | means, stats)
+    forbidden = {name: float(np.mean(~own)) for name in masks if (own := np.concatenate(masks[name])).size}
+    return with_stats(counts | means, stats), forbidden
 
 
-def _describe(spec: WorldSpec, seen: Metrics, ticks: int) -> None:
+def _describe(spec: WorldSpec, seen: Metrics, forbidden: dict[str, float], ticks: int) -> None:
     for name, group in spec.groups.items():
         say(f"Group '{name}': {group.capacity} slot{'s' * (group.capacity > 1)}")
         say(f"  observes {' '.join(str(group.observation_space).split())[:200]}")
         say(f"  acts in  {' '.join(str(group.action_space).split())[:200]}")
+        if forbidden.get(name):
+            say(f"  its action_mask forbids {100 * forbidden[name]:.3g}% of the actions")
+        elif name in forbidden:
+            say("  has no action_mask, or one that forbade nothing")
     width = max(map(len, seen))
     say("\n".join(f"{key:<{width}}  {figure(value):>10}" for key, value in seen.items()))
     if not seen["decisions"]:
@@ -70,4 +81,4 @@ def _describe(spec: WorldSpec, seen: Metrics, ticks: int) -> None:
     elif not seen["reward_total"] and not seen["life_return"]:
         say("Note: the rewards of random play add up to zero. If none was given, there is nothing to learn from.")
     if not seen["episodes"]:
-        say(f"Note: no episode ended in {ticks} ticks. If none ever does, set env.max_episode_ticks.")
+        say(f"Note: no episode ended in {ticks} ticks. If `done` never comes, set env.max_episode_ticks.")

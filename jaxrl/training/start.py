@@ -66,6 +66,8 @@ def opened(
         _held(folder, new, resume) as folder,
     ):
         say(f"Training {config.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
+        if resume and not (folder / run_folder.CONFIG_FILE).is_file():
+            say(f"There is no run in {folder} to resume, so this is a new one.")
         for note in translation_notes(config):
             say(note)
         with explaining_a_full_disk(folder):
@@ -121,7 +123,9 @@ def open_session(trainer: Trainer, checkpoint: Checkpoint | None, say: Callable[
             old, new = progress.learning_rates[name], float(hyper.learning_rate)
             if old != new:
                 whose = f" of '{name}'" if len(trainer.models) > 1 else ""
-                say(f"The learning rate{whose} was {old:.3g} and is now {new:.3g}.")
+                say(f"The learning rate{whose} was {old:.3g} for the last update, and is {new:.3g} for the next.")
+    else:
+        say("The run is finished. To extend it, give a larger total_steps.")
     return session
 
 

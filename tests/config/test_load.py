@@ -75,6 +75,14 @@ def test_a_world_file_is_found_beside_the_config_and_pinned():
     assert load_config("games/tag.yaml").env.id == f"{Path('games/tag.py').resolve()}:make"
 
 
+def test_a_world_file_that_moved_with_its_project_is_found_and_named(capsys):
+    Path("tag.py").touch()
+    saved = {"env": "/old/project/tag.py:make"}
+    assert load_config(saved).env.id == f"{Path('tag.py').resolve()}:make"
+    assert "/old/project/tag.py" in capsys.readouterr().err
+    assert load_config(None, saved).env.id == saved["env"]  # an override is meant as it is typed
+
+
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 8}]\n" for n in range(20))
 DEEP_BY_ALIAS = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(40))
 
@@ -83,6 +91,7 @@ DEEP_BY_ALIAS = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n 
     ("text", "named"),
     [
         ("seed: 1\nppo:\n  lerning_rate: 1", ["line 3", "ppo.lerning_rate", "'learning_rate'"]),
+        ("ppo: {lr: 1}", ["'ppo.learning_rate'"]),
         ("netwrok: {}", ["line 1", "'network'"]),
         ("gamma: 0.9", ["'ppo.gamma'"]),
         ("network:\n  memory: lsmt", ["line 2", "lsmt", "'lstm'"]),

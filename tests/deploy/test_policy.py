@@ -23,6 +23,7 @@ def test_any_number_of_agents_act_within_their_masks(policy):
         ([1, 2, 3], None, r"'orc'.*\(3,\).*\(2,\)"),
         ([np.nan, 0], None, "NaN"),
         ([0, 0], [0] * 4, "forbids"),
+        ([0, 0], [0, 0, -1e9, 0], "forbids"),
         ([0, 0], [1], "4"),
     ],
 )

@@ -20,6 +20,11 @@ class Growing(Clock):
         return jnp.stack([state, state]), self._timestep(1, action)
 
 
+class NoParams(Clock):
+    def step(self, key, state, action):
+        return super().step(key, state, action, {})
+
+
 class GymStyle(Clock):
     def step(self, key, state, action, params):
         return state, 1.0, False, {}
@@ -51,6 +56,7 @@ def empty_branch():
         (sending(stats={"name": "bob"}), ["str", "stats['name']"]),
         (Clock(capacity={"fox": 2}), ["dict by group name", "fox"]),
         (Growing(), ["state", "()", "(2,)"]),
+        (NoParams(), ["step(self, key, state, action, params)"]),
         (GymStyle(), ["step must return (state, jaxrl.TimeStep)"]),
     ],
 )
@@ -82,11 +88,12 @@ def test_a_mistake_of_value_is_named_with_its_place(kind, named):
         jaxrl.check(env=Clock(lambda step, tick, action: spoiled(step, tick, kind)))
 
 
-def test_an_empty_mask_can_be_allowed_and_counted():
+def test_an_empty_mask_can_be_allowed_and_counted(capsys):
     env = Clock(lambda step, tick, action: spoiled(step, tick, 2))
     seen = jaxrl.check({"env": {"on_empty_mask": "allow", "num_envs": 1, "max_episode_ticks": 16}}, env=env)
     assert seen["empty_masks"] == seen["episodes"] == 32
     assert (seen["truncations"], seen["deaths"], seen["life_length"], seen["episode_return"]) == (64, 0, 16, 34)
+    assert "no action_mask, or one that forbade nothing" in capsys.readouterr().out
 
 
 def test_a_shared_reward_is_not_counted_again_for_a_respawn():

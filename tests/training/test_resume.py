@@ -31,8 +31,9 @@ def assert_same_run(run_dir, other):
     assert without_clocks(strict_lines(run_dir)) == without_clocks(strict_lines(other))
 
 
-def test_five_updates_and_five_more_in_a_new_process_equal_ten(finished_run):
-    jaxrl.train(TINY, run_dir="run", resume=True, total_steps=5 * PER_UPDATE)  # nothing saved yet: it starts
+def test_five_updates_and_five_more_in_a_new_process_equal_ten(finished_run, capsys):
+    jaxrl.train(TINY, run_dir="run", resume=True, total_steps=5 * PER_UPDATE)
+    assert "no run in run to resume" in capsys.readouterr().out
     process = start_script("--run-dir", "run", "--resume", f"total_steps={10 * PER_UPDATE}")
     out, err = process.communicate()
     assert (process.returncode, err) == (0, "")
@@ -96,7 +97,7 @@ def test_extending_a_run_past_32_bits_with_a_decaying_rate(run_copy, capsys):
     )
     assert run.metrics[-1]["learning_rate"] == pytest.approx(2e-3 * 64 / 2**31, rel=1e-4)
     out = capsys.readouterr().out
-    assert "was 0.002 and is now 5.96e-11" in out and "episodes restart" in out
+    assert "was 0.002 for the last update, and is 5.96e-11" in out and "episodes restart" in out
 
 
 @pytest.mark.parametrize(

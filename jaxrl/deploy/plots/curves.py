@@ -68,7 +68,8 @@ def seed_sets(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
     keys = sorted({key for one in configs for other in configs for key in one if one[key] != other.get(key)})
     named = {}
     for config, folders in zip(configs, sets.values(), strict=True):
-        name = ", ".join(f"{key}={config[key]}" for key in keys if key in config) or without_folder(config["env.id"])
+        shown = {key: without_folder(str(own)) for key, own in config.items()}
+        name = ", ".join(f"{key}={shown[key]}" for key in keys if key in shown) or shown["env.id"]
         named[name if len(name) <= 70 and name not in named else str(folders[0])] = folders
     return named
 

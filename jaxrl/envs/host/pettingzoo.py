@@ -14,6 +14,7 @@ from jaxrl.slots.single import mask_in
 
 ALL = "__all__"  # in terminations or truncations, it says outright whether the episode is over
 RESULT = "team_result"  # in an agent's info
+_UNLISTED = "An id has an observation, but is not in `agents`, so it is ignored. If it is alive, add it to `agents`."
 
 
 def factory(name: str) -> Callable[..., Any]:
@@ -116,12 +117,14 @@ class ParallelWorld(_AgentsWorld):
         truncated = {agent: obs.get(agent) for agent, flag in truncations.items() if flag and agent not in died}
         gone = {agent for agent in self._lingering if agent not in obs}.union(died, truncated)
         self._lingering = gone.intersection(self.env.agents)
+        before = self._living
         self._living = living = [agent for agent in self.env.agents if agent not in gone]
         infos = infos or {}
         acting = {agent: self._view(agent, obs[agent], infos.get(agent)) for agent in living if agent in obs}
         waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()
         results = _results(infos) if died or truncated else {}
-        return Report(acting, waiting, rewards, died, truncated, results=results)
+        unlisted = len(obs) > len(acting) and obs.keys() - acting.keys() - gone - set(before)
+        return Report(acting, waiting, rewards, died, truncated, results=results, warning=_UNLISTED if unlisted else "")
 
 
 class AecWorld(_AgentsWorld):

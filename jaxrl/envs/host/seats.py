@@ -52,6 +52,6 @@ class Seats:
         if mask is None:
             self.mask[slot] = True
         elif type(mask) is np.ndarray and mask.shape == self.mask.shape[1:]:
-            self.mask[slot] = mask
+            self.mask[slot] = mask if mask.dtype == bool else mask > 0
         else:
             self.mask[slot] = self.group.actions.read_mask(mask, (), np)

@@ -30,6 +30,7 @@ class Report:
     team_rewards: Mapping[int, float] = field(default_factory=dict)  # by the team's number
     birth_rewards: Mapping[Agent, float] = field(default_factory=dict)  # of the lives that begin
     takes_time: bool = True  # it counts towards `env.max_episode_ticks`
+    warning: str = ""  # shown once in a run
 
 
 class World(ABC):

@@ -24,6 +24,7 @@ _VANISHED = (
     "An agent left `agents` with neither its termination nor its truncation set. Such lives are truncated at "
     "their last observation; set one of the two to say how they ended."
 )
+_STRAY = "A reward went to an id that is no living agent's. Such rewards are counted in the metrics, and train nothing."
 
 
 class Host(Protocol):
@@ -76,6 +77,8 @@ class SlotTable:
     def advance(self, report: Report) -> None:
         """Record a tick, and reset the world if that ended its episode."""
         self.ticks += report.takes_time
+        if report.warning:
+            self._host.warn(report.warning)
         unclaimed = self._pay(report.rewards)
         for team, reward in report.team_rewards.items():
             self._outcome.team_reward[self.index, team] += reward
@@ -90,6 +93,8 @@ class SlotTable:
             self.reset(None)
         else:
             self._seat_the_living(report, unclaimed)
+            if any(reward and agent not in report.died for agent, reward in unclaimed.items()):
+                self._host.warn(_STRAY)
         if unclaimed:
             self._outcome.stray_reward[self.index] = sum(unclaimed.values())
 

@@ -51,6 +51,22 @@ def test_an_agent_that_ends_before_it_acts_takes_no_slot_and_its_reward_is_count
     assert presence[1].alive.sum() == 1 and not outcomes[1].ended.any() and seen[1].world.stray_reward == 4
 
 
+@pytest.mark.parametrize(
+    ("tick", "named"),
+    [((["a"], {"a": A}, {0: 1.0}), "no living agent's"), ((["a"], {"a": A, "b": B}), "not in `agents`")],
+)
+def test_a_reward_or_an_observation_for_no_one_gets_one_warning(tick, named, capsys):
+    _, presence, *_ = play((["a"], {"a": A}), tick, tick)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert named in warning and presence[2].alive.sum() == 1
+
+
+def test_a_mask_for_adding_to_logits_is_not_read_inverted():
+    infos = {"a": {"action_mask": np.array([0, -1e9, 0, -1e9, 0])}}
+    with pytest.raises(jaxrl.ContractError, match="with True or 1"):
+        play((["a"], {"a": A}, {}, {}, {}, infos))
+
+
 def test_both_flags_mean_death_and_an_empty_world_is_over_unless_it_says_otherwise():
     first, last = (["a"], {"a": A}), ([], {"a": B}, {"a": 1}, {"a": True}, {"a": True})
     _, _, outcomes, seen = play(first, last)
