@@ -7,6 +7,8 @@ env:
     see_enemy_actions: true
     walls_cause_death: true
     attack_mode: closest
+network:
+  hidden: 64  # it needs about as many steps as 128, and each costs less than half
 ppo:
   entropy_coef: 0.005
 checkpoint:
