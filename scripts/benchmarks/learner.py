@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.rigs import Loop, at_lesson, crowd_trainer, device_trainer, rollout_program, update_program
+from benchmarks.rigs import (
+    Loop,
+    at_lesson,
+    crowd_trainer,
+    device_counts,
+    device_trainer,
+    placed,
+    rollout_program,
+    update_program,
+)
 from benchmarks.timing import Findings, Program, race, sized
 from jaxrl.policy.model import Model
 from jaxrl.training.session import begin
@@ -77,16 +86,20 @@ def share_of_the_limit(found: Findings) -> None:
     matrix = jnp.ones((side, side), jnp.float32)
     multiply = Program(jax.jit(jnp.matmul), matrix, matrix)
     for hidden in (128, 256):
-        keys = {"network": {"hidden": hidden}, "ppo": {"minibatch_size": sized(1024, 32768)}}
-        trainer = crowd_trainer([1.0], sized(8, 256), 24, **keys)
+        keys: dict[str, Any] = {"network": {"hidden": hidden}, "ppo": {"minibatch_size": sized(1024, 32768)}}
+        trainers = {end: crowd_trainer([1.0], sized(8, 256), devices=n, **keys) for end, n in device_counts().items()}
+        trainer = trainers[""]
         state = begin(trainer).state
         played = rollout_program(trainer, state)(state)
-        update, decisions = update_program(trainer, state, played), played.groups["agent"].trained.size
-        seconds = race({"update": partial(update, state, played), "limit": partial(multiply, matrix, matrix)})
-        limit = 2 * side**3 / seconds["limit"]
-        rate = training_flops(trainer.models["agent"]) * decisions * trainer.config.ppo.epochs / seconds["update"]
-        found.program(f"crowd at 100%: update, LSTM {hidden}", update, seconds["update"], decisions)
-        found.ratio(f"Update's share of {limit / 1e9:,.0f} GFLOP/s, LSTM {hidden}", 100 * rate / limit, 60, "%")
+        updates = {end: update_program(own, state, played) for end, own in trainers.items()}
+        runs = {end: partial(updates[end], *placed(own, state, played)) for end, own in trainers.items()}
+        seconds = race(runs | {"limit": partial(multiply, matrix, matrix)})
+        limit, decisions = 2 * side**3 / seconds["limit"], played.groups["agent"].trained.size
+        flops = training_flops(trainer.models["agent"]) * decisions * trainer.config.ppo.epochs
+        for end, update in updates.items():
+            found.program(f"crowd at 100%: update, LSTM {hidden}{end}", update, seconds[end], decisions)
+            share = 100 * flops / seconds[end] / limit
+            found.ratio(f"Update's share of {limit / 1e9:,.0f} GFLOP/s, LSTM {hidden}{end}", share, 60, "%")
 
 
 def training_flops(model: Model) -> int:
@@ -114,8 +127,9 @@ def scaling(found: Findings) -> None:
 
 
 def arena_loop(found: Findings, trace: str | None = None) -> None:
-    loop = Loop(device_trainer(sized("arena", "arena_gpu")))
-    found.program("arena: whole loop", loop.program, race({"arena": loop})["arena"], loop.decisions[-1])
+    loops = {end: Loop(device_trainer(sized("arena", "arena_gpu"), devices=n)) for end, n in device_counts().items()}
+    for end, seconds in race(loops).items():
+        found.program(f"arena: whole loop{end}", loops[end].program, seconds, loops[end].decisions[-1])
     if trace:
         with jax.profiler.trace(trace, create_perfetto_trace=True):
-            loop()
+            loops[""]()

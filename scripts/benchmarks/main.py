@@ -44,6 +44,7 @@ def main(
 ) -> None:
     """Measure the trainer against the dense baseline, its peers and the machine's limit."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # some parts start trainers beside this process
+    jax.config.update("jax_num_cpu_devices", 2)  # the second is used only where a figure says so
     parts = PARTS | ON_REQUEST | {"arena": partial(learner.arena_loop, trace=str(out / "trace") if trace else None)}
     for name in set(only or ()) - parts.keys():
         raise typer.BadParameter(f"there is no part '{name}'. {suggest(name, parts)}")

@@ -1,25 +1,27 @@
 """Other trainers at equal network and settings, where they are installed."""
 
+import io
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 import numpy as np
 
+import jaxrl
 from benchmarks import sb3
 from benchmarks.commands import SCRIPTS, environment, follow_run
-from benchmarks.rigs import Loop, device_trainer
+from benchmarks.rigs import Loop, device_counts, device_trainer
 from benchmarks.timing import Findings, Program, race, sized
 
 Progress = Generator[tuple[float, float, float], None, None]  # seconds so far, seconds of this update, recent return
 _SB3_TARGETS = {(8, 128, 256, 4): 10, (64, 64, 1024, 2): 5}  # by worlds, ticks, minibatch and epochs
-_TIMED_UPDATES, _MOST_STEPS = 12, 300_000
+_TURNS, _UPDATES_A_TURN, _MOST_STEPS = 12, 4, 300_000
 
 
 def against_sb3(found: Findings) -> None:
@@ -27,12 +29,28 @@ def against_sb3(found: Findings) -> None:
         return
     for settings, target in _SB3_TARGETS.items():
         worlds, ticks, minibatch, epochs = settings
-        name, seconds = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs", {}
-        for trainer, run in (("jaxrl", _ours), ("sb3-contrib", _theirs)):
-            updates = [own for _, own, _ in run(*settings, (_TIMED_UPDATES + 1) * worlds * ticks, 0)]
-            seconds[trainer] = float(np.median(updates[1:]))
-            found.program(f"CartPole-v1, {name}: {trainer}", None, seconds[trainer], worlds * ticks)
+        name, seconds = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs", _in_turns(*settings)
+        for trainer, own in seconds.items():
+            found.program(f"CartPole-v1, {name}: {trainer}", None, own, worlds * ticks)
         found.ratio(f"Against sb3-contrib, {name}", seconds["sb3-contrib"] / seconds["jaxrl"], target)
+
+
+def _in_turns(worlds: int, ticks: int, minibatch: int, epochs: int) -> dict[str, float]:
+    """Each one's median seconds an update. After every few of ours, our callback lets sb3-contrib make one."""
+    settings = (worlds, ticks, minibatch, epochs, _TURNS * _UPDATES_A_TURN * worlds * ticks, 0)
+    seconds: dict[str, list[float]] = {"jaxrl": [], "sb3-contrib": []}
+    started = time.perf_counter()
+
+    def take_turns(line: dict[str, Any]) -> None:
+        nonlocal started
+        seconds["jaxrl"].append(time.perf_counter() - started)
+        if line["update"] % _UPDATES_A_TURN == 1:
+            seconds["sb3-contrib"].append(next(theirs)[1])
+        started = time.perf_counter()
+
+    with tempfile.TemporaryDirectory() as folder, closing(_theirs(*settings)) as theirs, redirect_stdout(io.StringIO()):
+        jaxrl.train(run_dir=folder, callback=take_turns, devices=1, **sb3.equal_keys(*settings))
+    return {name: float(np.median(own[1:])) for name, own in seconds.items()}
 
 
 def time_to_solve_cartpole(found: Findings) -> None:
@@ -56,14 +74,16 @@ def against_memorax(found: Findings) -> None:
         return
     worlds, ticks, minibatch = sized(64, 4096), 64, sized(1024, 32768)
     keys: dict[str, Any] = {"env.num_envs": worlds, "network.critic": "separate", "ppo.minibatch_size": minibatch}
-    ours = Loop(device_trainer({"env": "gymnax:CartPole-v1"}, **keys))
+    source = {"env": "gymnax:CartPole-v1"}
+    ours = {end: Loop(device_trainer(source, devices=count, **keys)) for end, count in device_counts().items()}
     agent = _memorax_agent(worlds, ticks, worlds * ticks // minibatch)
     start = agent.init(jax.random.key(0))
     theirs = Program(jax.jit(lambda key, state: agent.train(key, state, worlds * ticks)[:2]), *start)
-    seconds = race({"jaxrl": ours, "memorax": lambda: theirs(*start)})
-    for name, program in (("jaxrl", ours.program), ("memorax", theirs)):
-        found.program(f"gymnax CartPole: {name}", program, seconds[name], worlds * ticks)
-    found.ratio("Against memorax, one agent, every slot alive", seconds["memorax"] / seconds["jaxrl"], 1.5)
+    seconds = race({**ours, "memorax": lambda: theirs(*start)})
+    found.program("gymnax CartPole: memorax", theirs, seconds["memorax"], worlds * ticks)
+    for end, loop in ours.items():
+        found.program(f"gymnax CartPole: jaxrl{end}", loop.program, seconds[end], worlds * ticks)
+        found.ratio(f"Against memorax, one agent, every slot alive{end}", seconds["memorax"] / seconds[end], 1.5)
 
 
 def _is_installed(found: Findings, module: str) -> bool:
@@ -74,7 +94,8 @@ def _is_installed(found: Findings, module: str) -> bool:
 
 def _ours(*settings: int) -> Progress:
     returns: list[float] = []
-    with tempfile.TemporaryDirectory() as cache, closing(follow_run(sb3.equal_keys(*settings), cache)) as lines:
+    arguments = [f"{key}={value}" for key, value in sb3.equal_keys(*settings).items()]
+    with tempfile.TemporaryDirectory() as cache, closing(follow_run(arguments, cache)) as lines:
         for seconds, line in lines:
             returns += [line["episode_return"]] * (line["episodes"] - len(returns))
             yield (
@@ -85,12 +106,15 @@ def _ours(*settings: int) -> Progress:
 
 
 def _theirs(*settings: int) -> Progress:
+    """It waits between updates, until the next one is asked for."""
     command, started = [sys.executable, "-m", sb3.__name__, *map(str, settings)], time.perf_counter()
-    with subprocess.Popen(command, cwd=SCRIPTS, env=environment(), stdout=subprocess.PIPE, text=True) as process:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, cwd=SCRIPTS, env=environment(), stdin=pipe, stdout=pipe, text=True) as process:
         try:
             for line in process.stdout or ():
                 seconds, _, recent = map(float, line.split())
                 yield time.perf_counter() - started, seconds, recent
+                print(file=process.stdin, flush=True)
         finally:
             process.kill()
 

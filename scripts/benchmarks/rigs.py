@@ -9,20 +9,27 @@ import numpy as np
 
 from benchmarks.crowd import Crowd
 from benchmarks.dense import DensePlayers, dense_learn
-from benchmarks.timing import Program
+from benchmarks.timing import Program, sized
 from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
 from jaxrl.ppo.learn import learn
 from jaxrl.rollout import device
-from jaxrl.training.backends import DeviceTrainer, trainer_for
+from jaxrl.training.backends import INPUTS, DeviceTrainer, trainer_for, trajectory_spec
+from jaxrl.training.placement import BY_WORLD, SHARED
 from jaxrl.training.session import begin
-from jaxrl.training.trainer import Conditions, RunState
+from jaxrl.training.trainer import STATE, Conditions, RunState
 
 
-def device_trainer(source: Any = None, env: Any = None, **keys: Any) -> DeviceTrainer:
+def device_counts() -> dict[str, int]:
+    """By the ending of a figure's name. A CPU is also measured as two devices, if it has been split."""
+    split = sized(jax.device_count() > 1, False)
+    return {"": 1} | ({", two devices": 2} if split else {})
+
+
+def device_trainer(source: Any = None, env: Any = None, devices: int = 1, **keys: Any) -> DeviceTrainer:
     config = load_config(source, keys)
     with open_worlds(config, env) as worlds:
-        trainer = trainer_for(worlds, config)
+        trainer = trainer_for(worlds, config, jax.devices()[:devices])
     assert isinstance(trainer, DeviceTrainer)
     return trainer
 
@@ -43,12 +50,10 @@ class Loop:
     def __init__(self, trainer: DeviceTrainer, dense: bool = False, frozen: bool = False, at: int = 0) -> None:
         """`at` is the lesson of a `crowd_trainer`."""
         state, self.decisions = begin(trainer).state, list[int]()
-        self._state = at_lesson(trainer, state, at) if at else state
+        state = at_lesson(trainer, state, at) if at else state
         hypers = trainer.hypers(trainer.config.total_steps if frozen else 0)  # by the end the rate is zero
-        self._inputs: tuple[Any, ...] = (
-            jax.device_put(hypers),
-            Conditions(np.full(len(trainer.config.env.params), at, np.int32)),
-        )
+        conditions = Conditions(np.full(len(trainer.config.env.params), at, np.int32))
+        self._state, *self._inputs = trainer.layout.place((state, jax.device_put(hypers), conditions), INPUTS)
         step = jax.jit(partial(_dense_step, trainer), donate_argnums=0) if dense else trainer.step
         self.program, self._dense = Program(step, self._state, *self._inputs), dense
 
@@ -78,7 +83,12 @@ def update_program(
         rest = (state.learners, trajectory, state.ongoing.carry, trainer.hypers(0), state.key)
         return dense_learn(trainer, dense_length, *rest) if dense_length else learn(trainer.models, trainer.ppo, *rest)
 
-    return Program(jax.jit(update), state, trajectory)
+    spread = trainer.layout.spread(update, (STATE, trajectory_spec(trajectory)), (SHARED, BY_WORLD, SHARED))
+    return Program(jax.jit(spread), *placed(trainer, state, trajectory))
+
+
+def placed(trainer: DeviceTrainer, state: RunState, trajectory: Any) -> tuple[RunState, Any]:
+    return trainer.layout.place((state, trajectory), (STATE, trajectory_spec(trajectory)))
 
 
 def _dense_step(trainer: DeviceTrainer, state: RunState, hypers: Any, conditions: Conditions) -> Any:

@@ -1,10 +1,12 @@
 """Against sb3-contrib's RecurrentPPO on Gymnasium's CartPole-v1, with one shared LSTM 128 and equal settings.
 
-Run as a module, this is sb3's side. It prints the seconds, the steps and the recent return after each rollout.
+Run as a module, this is sb3's side. It prints the seconds, the steps and the recent return after each rollout,
+and waits for a line before the next.
 """
 
 import sys
 import time
+from typing import Any
 
 GOAL, EPISODES = 475, 20
 
@@ -32,14 +34,22 @@ def train(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed
         model.learn(worlds * ticks, reset_num_timesteps=False)
         recent = sum(episode["r"] for episode in model.ep_info_buffer) / EPISODES
         print(time.perf_counter() - started, model.num_timesteps, recent, flush=True)
+        input()
 
 
-def equal_keys(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed: int) -> list[str]:
-    return (
-        f"env.id=gymnasium:CartPole-v1 env.num_envs={worlds} network.layers=0 total_steps={steps} seed={seed} "
-        f"ppo.rollout_length={ticks} ppo.minibatch_size={minibatch} ppo.epochs={epochs} ppo.learning_rate=1e-3 "
-        "ppo.learning_rate_schedule=constant"
-    ).split()
+def equal_keys(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed: int) -> dict[str, Any]:
+    return {
+        "seed": seed,
+        "total_steps": steps,
+        "env.id": "gymnasium:CartPole-v1",
+        "env.num_envs": worlds,
+        "network.layers": 0,
+        "ppo.rollout_length": ticks,
+        "ppo.minibatch_size": minibatch,
+        "ppo.epochs": epochs,
+        "ppo.learning_rate": 1e-3,
+        "ppo.learning_rate_schedule": "constant",
+    }
 
 
 if __name__ == "__main__":
