@@ -19,7 +19,6 @@ from benchmarks.commands import SCRIPTS, environment, follow_run
 from benchmarks.rigs import Loop, device_counts, device_trainer
 from benchmarks.timing import Findings, Program, race, sized
 
-Progress = Generator[tuple[float, float, float], None, None]  # seconds so far, seconds of this update, recent return
 _SB3_TARGETS = {(8, 128, 256, 4): 10, (64, 64, 1024, 2): 5}  # by worlds, ticks, minibatch and epochs
 _TURNS, _UPDATES_A_TURN, _MOST_STEPS = 12, 4, 300_000
 
@@ -58,8 +57,7 @@ def time_to_solve_cartpole(found: Findings) -> None:
     if not _is_installed(found, "sb3_contrib"):
         return
     for seed in range(3):
-        with closing(_ours(8, 128, 256, 4, _MOST_STEPS, seed)) as run:
-            ours = next((seconds for seconds, _, recent in run if recent >= sb3.GOAL), np.inf)
+        ours = _our_seconds_to_solve(8, 128, 256, 4, _MOST_STEPS, seed)
         with closing(_theirs(8, 128, 256, 4, _MOST_STEPS, seed)) as run:
             for seconds, _, recent in run:
                 if recent >= sb3.GOAL or seconds > 2 * ours:
@@ -92,21 +90,19 @@ def _is_installed(found: Findings, module: str) -> bool:
     return find_spec(module) is not None
 
 
-def _ours(*settings: int) -> Progress:
+def _our_seconds_to_solve(*settings: int) -> float:
     returns: list[float] = []
     arguments = [f"{key}={value}" for key, value in sb3.equal_keys(*settings).items()]
     with tempfile.TemporaryDirectory() as cache, closing(follow_run(arguments, cache)) as lines:
         for seconds, line in lines:
             returns += [line["episode_return"]] * (line["episodes"] - len(returns))
-            yield (
-                seconds,
-                settings[0] * settings[1] / line["decisions_per_second"],
-                sum(returns[-sb3.EPISODES :]) / sb3.EPISODES,
-            )
+            if sum(returns[-sb3.EPISODES :]) / sb3.EPISODES >= sb3.GOAL:
+                return seconds
+    return np.inf
 
 
-def _theirs(*settings: int) -> Progress:
-    """It waits between updates, until the next one is asked for."""
+def _theirs(*settings: int) -> Generator[tuple[float, float, float], None, None]:
+    """The seconds so far, those of this update, and the recent return. It waits until the next is asked for."""
     command, started = [sys.executable, "-m", sb3.__name__, *map(str, settings)], time.perf_counter()
     pipe = subprocess.PIPE
     with subprocess.Popen(command, cwd=SCRIPTS, env=environment(), stdin=pipe, stdout=pipe, text=True) as process:

@@ -14,7 +14,7 @@ from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
 from jaxrl.ppo.learn import learn
 from jaxrl.rollout import device
-from jaxrl.training.backends import INPUTS, DeviceTrainer, trainer_for, trajectory_spec
+from jaxrl.training.backends import DeviceTrainer, trainer_for, trajectory_spec
 from jaxrl.training.placement import BY_WORLD, SHARED
 from jaxrl.training.session import begin
 from jaxrl.training.trainer import STATE, Conditions, RunState
@@ -51,9 +51,9 @@ class Loop:
         """`at` is the lesson of a `crowd_trainer`."""
         state, self.decisions = begin(trainer).state, list[int]()
         state = at_lesson(trainer, state, at) if at else state
-        hypers = trainer.hypers(trainer.config.total_steps if frozen else 0)  # by the end the rate is zero
+        so_far = trainer.config.total_steps if frozen else 0  # by the end the rate is zero
         conditions = Conditions(np.full(len(trainer.config.env.params), at, np.int32))
-        self._state, *self._inputs = trainer.layout.place((state, jax.device_put(hypers), conditions), INPUTS)
+        self._state, *self._inputs = trainer.inputs(state, so_far, conditions)
         step = jax.jit(partial(_dense_step, trainer), donate_argnums=0) if dense else trainer.step
         self.program, self._dense = Program(step, self._state, *self._inputs), dense
 
