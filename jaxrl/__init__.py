@@ -4,27 +4,32 @@ The names in `__all__` are the whole public API. Everything in the subpackages i
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.errors import ConfigError, ContractError, JaxrlError
 
 if TYPE_CHECKING:
-    from jaxrl.deploy.evaluate import evaluate
+    from jaxrl.commands.check import check
+    from jaxrl.commands.evaluate import evaluate
+    from jaxrl.commands.plot import plot
+    from jaxrl.commands.sweep import sweep
+    from jaxrl.commands.train import Run, train
     from jaxrl.deploy.exports.export import export
-    from jaxrl.deploy.plots.plot import plot
     from jaxrl.deploy.policy import Policy, load_policy
     from jaxrl.deploy.video import play
+    from jaxrl.signals.signal import Signal
     from jaxrl.slots.contract import SlotEnv, TimeStep
-    from jaxrl.training.check import check
-    from jaxrl.training.sweep import sweep
-    from jaxrl.training.train import Run, train
+    from jaxrl.training.hook import Hook
 
 __all__ = [
     "ConfigError",
     "ContractError",
+    "Hook",
     "JaxrlError",
     "Policy",
     "Run",
+    "Signal",
     "SlotEnv",
     "TimeStep",
     "check",
@@ -37,26 +42,32 @@ __all__ = [
     "train",
 ]
 
+# As it starts, JAX would claim 75% of a GPU, and squeeze the Unity players and renderers that share it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 # Imported on first use, so that `--help` and a mistake in the config do not wait for JAX to load.
 _HOMES = {
+    "Hook": "training.hook",
     "Policy": "deploy.policy",
-    "Run": "training.train",
+    "Run": "commands.train",
+    "Signal": "signals.signal",
     "SlotEnv": "slots.contract",
     "TimeStep": "slots.contract",
-    "check": "training.check",
-    "evaluate": "deploy.evaluate",
+    "check": "commands.check",
+    "evaluate": "commands.evaluate",
     "export": "deploy.exports.export",
     "load_policy": "deploy.policy",
     "play": "deploy.video",
-    "plot": "deploy.plots.plot",
-    "sweep": "training.sweep",
-    "train": "training.train",
+    "plot": "commands.plot",
+    "sweep": "commands.sweep",
+    "train": "commands.train",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxrl' has no attribute '{name}'")
+    importlib.import_module("jaxrl.versions").check_jax_and_flax()
     return getattr(importlib.import_module(f"jaxrl.{_HOMES[name]}"), name)
 
 

@@ -14,6 +14,7 @@ import jaxrl
 from jaxrl.config.load import load_config, parse_overrides, to_yaml, translation_notes
 from jaxrl.config.unity import UNITY
 from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code, users_traceback
+from jaxrl.versions import check_jax_and_flax
 
 app = typer.Typer(
     help="Recurrent PPO for worlds where agents die, respawn, wait their turn or run out of time.",
@@ -63,8 +64,9 @@ def train(
     process_id: Annotated[int | None, typer.Option(help="Which of them this is, from 0.")] = None,
 ) -> None:
     """Train a policy. With no arguments, train the built-in arena."""
-    from jaxrl.config.cluster import join
-    from jaxrl.training.launch import launch
+    check_jax_and_flax()
+    from jaxrl.commands.mlagents import launch
+    from jaxrl.runtime.cluster import join
 
     config, overrides = _split(settings)
     keys: dict[str, Any] = {
@@ -92,7 +94,7 @@ def sweep(
 ) -> None:
     """Train several seeds and settings of a JAX world in one program."""
     config, overrides = _split(settings)
-    lists = [f"{key}=[{own.strip('[]')}]" for key, _, own in (word.partition("=") for word in grid or [])]
+    lists = [f"{key}=[{listed.strip('[]')}]" for key, _, listed in (word.partition("=") for word in grid or [])]
     if len(values := parse_overrides(lists)) < len(lists):
         raise ConfigError("--grid names a key twice. Give all its values at once, as in --grid KEY=A,B.")
     with _explaining_interruption():
@@ -131,7 +133,7 @@ def evaluate(
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
-        from jaxrl.training.table import evaluation_table
+        from jaxrl.reporting.table import evaluation_table
 
         print(evaluation_table(result))
 
@@ -177,7 +179,7 @@ def export(
     format: Annotated[str | None, typer.Option(help="onnx, unity, stablehlo or safetensors.")] = None,
     group: Annotated[str | None, typer.Option(help="Whose policy, if the run has several groups.")] = None,
     best: Best = False,
-    trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the policy's own encoders.")] = False,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the policy's own modules.")] = False,
 ) -> None:
     """Write a policy to a file that plays without the trainer."""
     jaxrl.export(run_dir, output, format=format, group=group, best=best, trust_code=trust_code)
@@ -198,7 +200,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    cluster = sys.modules.get("jaxrl.config.cluster")  # importing it would load JAX
+    cluster = sys.modules.get("jaxrl.runtime.cluster")  # importing it would load JAX
     if cluster and cluster.process_count() > 1:
         print(f"[process {cluster.process_index()}] {message}", file=sys.stderr)
         cluster.leave(status)
@@ -235,7 +237,7 @@ def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 
 def _overrides(words: list[str]) -> dict[str, Any]:
     overrides = parse_overrides(words)
-    for key in overrides.keys() & {"config", "runs", "metrics", "timeline", "callback", *_OPTIONS}:
+    for key in overrides.keys() & {"config", "runs", "metrics", "timeline", "callback", "hooks", "signals", *_OPTIONS}:
         how = f"Some commands have the option --{key.replace('_', '-')}" if key in _OPTIONS else "See --help"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides

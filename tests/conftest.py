@@ -1,16 +1,21 @@
 import os
 import shutil
+from contextlib import nullcontext
 
 import jax
 import pytest
 
 import jaxrl
+from jaxrl.runtime.backend import ACCELERATOR, using
 from tests.support.runs import TINY
 
 # The known answers hold for float32; an accelerator would otherwise multiply in TF32 or bfloat16.
 jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several test processes share one GPU
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-accelerator", action="store_true", help="take the accelerator's branches on any device")
 
 
 def pytest_configure(config):
@@ -30,6 +35,12 @@ def shared_compilation_cache(tmp_path_factory):
     """One cache for all workers and their subprocesses, and not the user's."""
     base = tmp_path_factory.getbasetemp()
     os.environ["XDG_CACHE_HOME"] = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def chosen_backend(request):
+    with using(ACCELERATOR) if request.config.option.as_accelerator else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import chex
 import jax
 import pytest
 
-from jaxrl.training.session import begin
+from jaxrl.training.run import begin
 from tests.support.runs import ROOT
 
 

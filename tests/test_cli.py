@@ -2,16 +2,19 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 import yaml
 
-from jaxrl.training.display import Display
+import jaxrl
+from jaxrl.reporting.display import Display
+from jaxrl.runtime import devices
 from tests.support.runs import TINY, assert_refused, run_cli, words
 
 GAME = """
-from jaxrl.envs.walk import Walk
+from jaxrl.envs.builtin.walk import Walk
 
 class Broken(Walk):
     def step(self, key, state, action, params):
@@ -51,7 +54,16 @@ def test_mistakes_exit_with_2_and_leave_nothing_behind(capsys, arguments, named)
 
 def test_a_missing_accelerator_is_refused_with_what_was_found(capsys):
     missing = "tpu" if jax.default_backend() == "gpu" else "gpu"
-    assert_refused(run_cli(capsys, "train", f"platform={missing}"), jax.default_backend().upper(), "pip install")
+    assert_refused(run_cli(capsys, "train", f"platform={missing}"), jax.default_backend().upper(), "platform=auto")
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="one is there")
+@pytest.mark.parametrize(("system", "way"), [("linux", "pip install"), ("win32", "WSL2"), ("darwin", "on Linux")])
+def test_the_way_to_a_gpu_suits_the_system(monkeypatch, system, way):
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform=system))
+    with pytest.raises(jaxrl.ConfigError, match=way) as error:
+        devices.find_device("gpu")
+    assert ("pip install" in str(error.value)) == (system == "linux")
 
 
 def test_a_missing_extra_comes_with_its_install_command(capsys, monkeypatch):

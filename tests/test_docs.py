@@ -11,7 +11,7 @@ from flax import nnx
 import jaxrl
 from jaxrl.cli import app
 from jaxrl.config.load import load_config, parse_overrides
-from tests.support.runs import ROOT, TINY
+from tests.support.runs import ROOT, TINY, examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,10 +19,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_config_reference_is_current():
     reference = runpy.run_path(ROOT / "scripts" / "config_reference.py")["reference"]
     assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == reference()
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def anchors(page):
@@ -70,6 +66,23 @@ def test_an_example_that_trains_runs(page, monkeypatch):
         monkeypatch.setattr(jaxrl, name, lambda _, whole=whole, **keys: whole(TINY, **keys | {"total_steps": 1}))
     exec(examples(page)[0], {})
     assert list(Path("runs").rglob("meta.json"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("index", "metric"), [(0, "greedy_return"), (1, "signals/Novelty/reward"), (2, "signals/Foresight/loss")]
+)
+def test_an_extension_works_from_its_own_short_file_and_through_a_resume(index, metric, monkeypatch, capsys):
+    text, whole, runs = examples("docs/extending.md")[index], jaxrl.train, []
+    Path("mine.py").write_text(text)
+    small = {"env.num_envs": 4, "ppo.rollout_length": 32, "ppo.minibatch_size": 64}
+    for updates in (5, 20):
+        sizes = small | {"total_steps": 128 * updates}
+        monkeypatch.setattr(jaxrl, "train", lambda name, sizes=sizes, **keys: runs.append(whole(name, **keys, **sizes)))
+        runpy.run_path("mine.py", run_name="__main__")
+    assert len(text.splitlines()) < 40 and "Resuming after update 5" in capsys.readouterr().out
+    seen = [line[metric] for line in runs[-1].metrics if metric in line]
+    assert len(seen) == 4 if index == 0 else seen[-1] < seen[0]
 
 
 def test_every_metric_is_explained(finished_run):

@@ -2,10 +2,12 @@
 
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.runtime.backend import ACCELERATOR, using
 from tests.support.learning import SEEDS, first_reached, report
 
 pytestmark = pytest.mark.slow
@@ -60,3 +62,20 @@ def test_gymnax(config, target):
     returns = [jaxrl.evaluate(run.dir, episodes=256)["episode_return"] for run in runs]
     report(config, episode_return=returns)
     assert min(returns) >= target
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_gpus_sizes_reach_the_default_runs_return(seed):
+    run = jaxrl.train("arena_gpu", seed=seed, callback=lambda line: (line["episode_return"] or 0) > 29)
+    score = jaxrl.evaluate(run.dir, episodes=256)["episode_return"]
+    report(f"arena_gpu {seed}", episode_return=score, decisions=run.metrics[-1]["decisions"])
+    assert score > 28
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_accelerators_branches_learn_the_arena_as_well(seed):
+    with using(ACCELERATOR), jax.default_matmul_precision(None):
+        run = jaxrl.train(seed=seed, total_steps="1M")
+    score = jaxrl.evaluate(run.dir, episodes=256)["episode_return"]
+    report(f"arena as an accelerator {seed}", episode_return=score)
+    assert score > 27

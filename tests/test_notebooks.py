@@ -1,7 +1,10 @@
 """The notebooks, in real kernels and away from the checkout."""
 
+import json
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -13,13 +16,13 @@ from tests.support.runs import ROOT
 NOTEBOOKS = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 
 
-def outputs_of(path, monkeypatch, sizes=""):
+def outputs_of(path, monkeypatch, sizes="", prefix=sys.prefix):
     """`sizes` follows the cell that is tagged `parameters`."""
-    monkeypatch.setenv("PATH", f"{sys.prefix}/bin", prepend=":")
+    monkeypatch.setenv("PATH", f"{prefix}/bin", prepend=":")
     book = nbformat.read(path, 4)
     (cell,) = (own for own in book.cells if "parameters" in own.metadata.get("tags", []))
     cell.source += f"\n{sizes}"
-    NotebookClient(book, timeout=600).execute()
+    NotebookClient(book, timeout=600, kernel_name="python3" if prefix == sys.prefix else "other").execute()
     nbformat.write(book, "executed.ipynb")
     return [output for cell in book.cells for output in cell.get("outputs", [])]
 
@@ -43,3 +46,22 @@ def test_a_notebook_runs_as_it_is(path, monkeypatch):
     started = time.monotonic()
     assert_complete(outputs_of(path, monkeypatch))
     report(path.stem, seconds=time.monotonic() - started)
+
+
+@NOTEBOOKS
+@pytest.mark.slow
+def test_a_notebook_installs_jaxrl_among_colabs_packages_and_leaves_the_kernels_alone(path, monkeypatch):
+    def pip(*arguments):
+        return subprocess.run(["colab/bin/pip", *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    monkeypatch.setenv("PYENV_VERSION", "3.13")
+    subprocess.run(["python3.13", "-m", "venv", "colab"], check=True)
+    pip("install", "--no-deps", "-r", ROOT / "tests" / "fixtures" / "colab.txt")
+    pip("wheel", "--no-deps", ROOT)
+    before, prefix = set(pip("freeze").split()), Path("colab").absolute()
+    kernel = {"argv": [f"{prefix}/bin/python", "-m", "ipykernel_launcher", "-f", "{connection_file}"]}
+    Path("kernels/other").mkdir(parents=True)
+    Path("kernels/other/kernel.json").write_text(json.dumps(kernel))
+    monkeypatch.setenv("JUPYTER_PATH", str(Path.cwd()))
+    assert_complete(outputs_of(path, monkeypatch, "WORLDS, STEPS = 4, 2000", prefix))
+    assert {own.partition("==")[0] for own in before - set(pip("freeze").split())} <= {"absl-py", "toolz"}

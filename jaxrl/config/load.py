@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxrl.config import yaml_text
 from jaxrl.config.lessons import Lesson
-from jaxrl.config.mlagents.read import read_stock
+from jaxrl.config.mlagents.read import read_mlagents
 from jaxrl.config.mlagents.translate import notes, translate, translate_origins
 from jaxrl.config.references import pin, relocate
 from jaxrl.config.schema import Config
@@ -18,7 +18,7 @@ from jaxrl.config.values import flatten, merged
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest, warn
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | None
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 NOT_SAVED = "Python object, not saved: "
 _SAMPLERS = ("env", "params")  # one replaces another whole
@@ -29,7 +29,7 @@ _IN_WHEEL = Path(__file__).with_name("shipped")
 SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
 
 
-def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
+def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """`overrides` may be nested or have dotted keys. Sections are merged key by key."""
     origins: dict[KeyPath, str] = {}
     folders = [Path.cwd()]
@@ -41,8 +41,8 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         folders.insert(0, path.parent)
     if not isinstance(data, Mapping | None):
         raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
-    if stock := read_stock(data or {}, origins):
-        data, origins, folders = translate(stock), translate_origins(origins), folders[::-1]
+    if mlagents := read_mlagents(data or {}, origins):
+        data, origins, folders = translate(mlagents), translate_origins(origins), folders[::-1]
     base = _with_moved_world(_pin_files(_nest(data or {}), folders), folders)
     changes = _pin_files(_nest(overrides or {}), folders[::-1])
     if isinstance(changes.get("self_play"), Mapping):  # as in a file, any of its keys turns it on
@@ -55,13 +55,13 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
     if any(key.endswith(("ppo.minibatch_size", "ppo.sequence_length", "unity.buffer_size")) for key in changed):
         changes = merged({"unity": {"padded_to": None}}, changes)  # these are meant as they are given
     config = validate(merged(base, changes, _SAMPLERS), origins)
-    config._stock = stock
+    config._mlagents = mlagents
     return config
 
 
 def translation_notes(config: Config) -> list[str]:
     """Where a config that came from ML-Agents is not followed exactly."""
-    return [f"Note: {line}" for line in notes(config.stock)] if config.stock else []
+    return [f"Note: {line}" for line in notes(config.mlagents)] if config.mlagents else []
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -80,22 +80,18 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def to_data(config: Config) -> dict[str, Any]:
-    """Plain values that YAML can hold. Any other object in `env.kwargs` leaves only a marker."""
-    return _plain(config)
-
-
 def to_yaml(config: Config) -> str:
     return yaml_text.dump(to_data(config))
 
 
-def _plain(value: Any) -> Any:
+def to_data(value: Any) -> Any:
+    """A config, or a part of one, as plain values that YAML can hold. Any other object leaves only a marker."""
     if isinstance(value, Lesson):
         value = value.model_dump(exclude_none=True)
     if isinstance(value, Section | Mapping):
-        return {_plain(key): _plain(item) for key, item in dict(value).items()}
+        return {to_data(key): to_data(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [to_data(item) for item in value]
     if getattr(value, "shape", None) == ():  # a NumPy scalar
         return value.item()
     if isinstance(value, os.PathLike):
@@ -138,12 +134,12 @@ def _with_moved_world(data: Any, folders: list[Path]) -> Any:
 
 
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
-    """Make the files that `env.id`, `network.encoders` and `init_from` name absolute."""
+    """Make the files that `env.id`, `network` and `init_from` name absolute."""
     if path == ("init_from",) and isinstance(value, str | os.PathLike):
         found = (folder / Path(value).expanduser() for folder in folders)
-        return str(next((own.resolve() for own in found if own.exists()), value))
+        return str(next((candidate.resolve() for candidate in found if candidate.exists()), value))
     if isinstance(value, Mapping) and path != ("env", "kwargs"):
         return {key: _pin_files(item, folders, (*path, key)) for key, item in value.items()}
     if path == ("env", "id"):
         return pin(pin_build(value, folders), folders)
-    return pin(value, folders) if "encoders" in path else value
+    return pin(value, folders) if "encoders" in path or path[-1:] == ("memory",) else value

@@ -35,8 +35,8 @@ def resolve(reference: str, other_prefixes: Iterable[str] = ()) -> Any:
     where, _, name = reference.rpartition(":")
     module = _import_file(Path(where)) if where.endswith(".py") else import_module(where, other_prefixes)
     if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise ConfigError(f"{where} has no '{name}'. {suggest(name, own)}")
+        callables = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise ConfigError(f"{where} has no '{name}'. {suggest(name, callables)}")
     return getattr(module, name)
 
 
@@ -50,7 +50,7 @@ def import_module(name: str, alternatives: Iterable[str] = ()) -> ModuleType:
             raise  # the module is there, and something that it imports is not
         parent = sys.modules.get(str(error.name).rpartition(".")[0])
         if parent is not None and hasattr(parent, "__path__"):
-            alternatives = [own.name for own in pkgutil.iter_modules(parent.__path__, f"{parent.__name__}.")]
+            alternatives = [found.name for found in pkgutil.iter_modules(parent.__path__, f"{parent.__name__}.")]
         advice = suggest(name, alternatives) if alternatives else ""
         raise ConfigError(f"there is no module '{name}'. {advice}".strip()) from None
 

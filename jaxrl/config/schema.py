@@ -1,8 +1,9 @@
 """Every config key, with its default and its meaning. docs/config.md is generated from this file."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, WrapValidator, model_validator
 
 from jaxrl.config.lessons import Lessons
 from jaxrl.config.section import Section
@@ -22,6 +23,10 @@ def _dotted(value: Any) -> Any:
     return flatten(value) if isinstance(value, dict) else value or {}
 
 
+def _or_reference(value: Any, otherwise: Callable[[Any], str]) -> str:
+    return value.strip() if isinstance(value, str) and ":" in value else otherwise(value)
+
+
 Named = BeforeValidator(_mapping)
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if isinstance(v, list) else [v])])]
 
@@ -36,7 +41,9 @@ class EnvConfig(Section):
     """Named numbers that reach the world as it runs. Each is a constant, a sampler such as `{uniform: [0, 2]}`,
     or a list of lessons."""
     num_envs: Count = 64
-    """How many worlds run side by side. For Unity it is the number of builds, and 1 unless it is set."""
+    """How many worlds run side by side. For Unity it is the number of builds, and 1 unless it is set. On an
+    accelerator, a run of JAX worlds [chooses](accelerators.md#sizes) this, `ppo.rollout_length` and
+    `ppo.minibatch_size`, unless one of them is set."""
     capacity: Count | None = None
     """For a Python environment: the most agents that a world may hold at once. Unset, it is inferred and
     grows when more appear, at the price of a rare recompilation."""
@@ -73,8 +80,9 @@ class NetworkConfig(Section):
     encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
     """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
     wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
-    memory: Annotated[Literal["lstm", "gru", "none"], Word] = "lstm"
-    """What an agent remembers with, from its birth to its end."""
+    memory: Annotated[Literal["lstm", "gru", "none"], Word, WrapValidator(_or_reference)] = "lstm"
+    """What an agent remembers with, from its birth to its end. It may also be [your own](extending.md#a-memory), as
+    `FILE.py:Module`."""
     memory_units: Count | None = None
     """The width of the memory. `null` is `hidden`."""
     critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
@@ -84,8 +92,8 @@ class NetworkConfig(Section):
     teammates: Count = 8
     """How many team-mates of each group a `team` critic attends over, at most. It is always told their number."""
     precision: Annotated[Literal["float32", "bfloat16"], Word] = "float32"
-    """Of the hidden layers' matrix products; `bfloat16` is meant for accelerators. Weights and sums stay float32,
-    as do loaded and exported policies."""
+    """Of the hidden layers' matrix products, and on an [accelerator](accelerators.md#precision) of their outputs too.
+    `bfloat16` is meant for those. Weights and sums stay float32, as do loaded and exported policies."""
     normalize_observations: bool = True
     """Scale Box observations by the running mean and variance of those that were decided on."""
     normalize_values: bool = True
@@ -94,6 +102,15 @@ class NetworkConfig(Section):
     """`fan_in` starts with larger weights, as ML-Agents does, which suit its small learning rates."""
     initial_std: Positive = 0.6
     """The starting spread of continuous actions, where 1 is half the range of a bounded Box."""
+
+    @property
+    def users_code(self) -> list[str]:
+        """What has to be imported in order to build it."""
+        return [name for name in (*self.encoders.values(), self.memory) if ":" in name]
+
+    def with_references(self, change: Callable[[str], str]) -> Self:
+        encoders = {part: change(name) for part, name in self.encoders.items()}
+        return self.model_copy(update={"encoders": encoders, "memory": change(self.memory)})
 
 
 class PPOConfig(Section):
@@ -199,7 +216,8 @@ class Config(Section):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """Seeds the weights, the worlds and the actions."""
     total_steps: Count = 1_000_000
-    """The run ends with the update that reaches this many decisions."""
+    """The run ends with the update that reaches this many decisions. A run that [sizes itself](accelerators.md#sizes)
+    raises it too, unless it is set."""
     platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], Word] = "auto"
     """What to run on. `auto` takes a GPU or TPU when there is one."""
     devices: Count | None = None
@@ -216,12 +234,12 @@ class Config(Section):
     unity: UnityConfig = UnityConfig()
 
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written
-    _stock: Any = PrivateAttr(None)
+    _mlagents: Any = PrivateAttr(None)
 
     @property
-    def stock(self) -> Any:
+    def mlagents(self) -> Any:
         """The trainer config of ML-Agents that this was translated from, if any."""
-        return self._stock
+        return self._mlagents
 
     @property
     def best_by(self) -> str:
@@ -235,7 +253,7 @@ class Config(Section):
 
     def for_group(self, name: str) -> Self:
         """This config with the group's own `network` and `ppo` keys in force."""
-        own = self.groups.get(name, GroupConfig())
+        group = self.groups.get(name, GroupConfig())
         return self.model_validate(
-            dict(self) | {"network": dict(self.network) | own.network, "ppo": dict(self.ppo) | own.ppo}
+            dict(self) | {"network": dict(self.network) | group.network, "ppo": dict(self.ppo) | group.ppo}
         )

@@ -15,7 +15,7 @@ BUILD_SUFFIXES = (".x86_64", ".x86", ".exe", ".app")
 
 Port = Annotated[Count, Field(lt=2**16)]
 Int32 = Annotated[int, Field(ge=-1, lt=2**31)]
-Words = Annotated[list[str], BeforeValidator(lambda v: [str(own) for own in v] if isinstance(v, list) else v or [])]
+Words = Annotated[list[str], BeforeValidator(lambda v: [str(word) for word in v] if isinstance(v, list) else v or [])]
 
 
 class UnityConfig(Section):

@@ -42,7 +42,9 @@ def validate(data: Mapping[str, Any], origins: Mapping[KeyPath, str]) -> Config:
 def explained(
     error: ValidationError, prefix: KeyPath, origins: Mapping[KeyPath, str], suggest_key: Callable[[KeyPath], str]
 ) -> ConfigError:
-    return ConfigError("\n".join(_describe(own, prefix, origins, suggest_key) for own in error.errors()[:_MOST_SHOWN]))
+    return ConfigError(
+        "\n".join(_describe(mistake, prefix, origins, suggest_key) for mistake in error.errors()[:_MOST_SHOWN])
+    )
 
 
 def mistake_at(config: Config, path: KeyPath, message: str) -> ConfigError:
@@ -71,7 +73,8 @@ def _describe(
         case "missing":
             problem = f"{key} is missing."
         case "literal_error":
-            options = re.findall(r"'(\w+)'", mistake["ctx"]["expected"])
+            own = ["FILE.py:Module"] if key.endswith("network.memory") else []
+            options = re.findall(r"'(\w+)'", mistake["ctx"]["expected"]) + own
             problem = f"{key} cannot be {value}. {suggest(mistake['input'], options)}"
         case "model_type" | "dict_type":
             problem = f"{key} is a section of keys, but it is set to {value}."

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4.dammit import UnicodeDammit
 
 from jaxrl.errors import ConfigError, first_line
 
@@ -47,10 +48,8 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of 1 MB for a config.")
-    try:
-        return data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # what older Windows editors save
+    # UTF-8, -16 or -32, with or without a BOM; or else what older Windows editors save.
+    return UnicodeDammit(data, [json.detect_encoding(data), "cp1252"]).unicode_markup or ""
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:

@@ -10,12 +10,12 @@ import numpy as np
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, RandomModel
 from jaxrl.rollout.players import Players
-from jaxrl.rollout.rivals import ANY, Rivals
+from jaxrl.selfplay.matches import NEEDS_TEAMS
+from jaxrl.selfplay.opponents import Opponents
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.storage.policies import counterparts, read_policies, rebuild, weights_from
 
 RANDOM = "random"
-NEEDS_TEAMS = "needs at least two teams. Give the world num_teams, or name its agents' teams in env.teams."
 
 
 class Opponent:
@@ -32,12 +32,9 @@ class Opponent:
                 model = rebuild(source, checkpoint.meta["groups"][source], [checkpoint.run_dir, Path.cwd()])
                 pool[name] = jax.tree.map(lambda array: array[None], weights_from(arrays, {source: model})[source])
                 self._models[name] = model
-        # Where the worlds divide evenly among the sides, no side gets more episodes by chance.
-        sides = np.arange(worlds) % spec.num_teams if worlds % spec.num_teams == 0 else np.array(ANY)
-        if spec.parties:  # the two parties of a match have to agree on it
-            sides = np.array(0)
-        self._rivals = Rivals(jax.device_put(pool), np.array([0, 1], np.float32), sides.astype(np.int32))
+        sides = np.asarray(spec.rule.sides(worlds, spec.num_teams), np.int32)
+        self._opponents = Opponents(jax.device_put(pool), np.array([0, 1], np.float32), sides)
 
     def joins(self, players: Players) -> Players:
         models = {name: self._models.get(name) or RandomModel(group) for name, group in players.spec.groups.items()}
-        return replace(players, rival_models=models, rivals=self._rivals)
+        return replace(players, opponent_models=models, opponents=self._opponents)

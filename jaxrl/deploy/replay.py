@@ -1,7 +1,7 @@
 """A stored run back in its worlds, as evaluation, video and timelines need it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -10,13 +10,15 @@ from typing import Any
 
 import jax
 
-from jaxrl.config.runtime import find_device, use_compilation_cache
 from jaxrl.config.schema import Config
 from jaxrl.deploy.opponent import Opponent
-from jaxrl.envs.registry import Worlds, config_and_env, open_worlds
+from jaxrl.envs.registry import config_and_env, open_worlds
+from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import RandomModel, build_models, learning
+from jaxrl.rollout.collector import PlayersFor
 from jaxrl.rollout.players import Players
+from jaxrl.runtime.devices import find_device, use_compilation_cache
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.storage.policies import check_fits, read_policies, stored_spaces, weights_from
 from jaxrl.storage.run_folder import CONFIG_FILE
@@ -34,7 +36,7 @@ def checked_count(number: Any) -> int:
 class Replay:
     config: Config
     worlds: Worlds
-    players_for: Callable[[WorldSpec], Players]
+    players_for: PlayersFor
 
 
 @contextmanager
@@ -73,8 +75,8 @@ def replaying(
         def players_for(spec: WorldSpec) -> Players:
             """A group that training never met plays at random."""
             unmet = {name: RandomModel(group) for name, group in spec.groups.items() if name not in trained}
-            own = models if spec is first_spec else build_models(spec, config)
-            players = Players(spec, own | unmet, weights, deterministic=deterministic)
+            fitted = models if spec is first_spec else build_models(spec, config)
+            players = Players(spec, fitted | unmet, weights, deterministic=deterministic)
             return opponent.joins(players) if opponent else players
 
         yield Replay(config, worlds, players_for)

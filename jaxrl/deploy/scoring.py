@@ -1,7 +1,7 @@
 """Which episodes and lives an evaluation counts.
 
 Taking the first N to finish would favour short ones. So each world's quota is fixed beforehand, and it is
-filled by the first to begin, however long they then take. Worlds that hold parties share one quota.
+filled by the first to begin, however long they then take. Worlds that share a numbering share a quota.
 """
 
 from typing import Any
@@ -9,12 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.deploy.ordinals import ByParty, ByWorld
-from jaxrl.rollout.matches import results
+from jaxrl.arrays.resizing import grown
+from jaxrl.rollout.episode_stats import EpisodeStats, match_results
 from jaxrl.rollout.summary import Metrics, named_groups, with_stats
-from jaxrl.rollout.tally import Tally
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots.growth import grown
+from jaxrl.slots.episodes import EpisodeIndex
 
 Columns = dict[Any, Any]  # of arrays
 
@@ -22,9 +21,8 @@ Columns = dict[Any, Any]  # of arrays
 class Scorer:
     """Counts `wanted` episodes with all their lives or, `by_lives`, that many lives."""
 
-    def __init__(self, worlds: int, wanted: int, by_lives: bool, seed: int, parties: bool = False) -> None:
-        self._by_lives, worlds = by_lives, 1 if parties else worlds
-        self._ordinals = ByParty() if parties else ByWorld(worlds)
+    def __init__(self, index: EpisodeIndex, wanted: int, by_lives: bool, seed: int) -> None:
+        self._index, self._by_lives, worlds = index, by_lives, len(index.ended)
         self._quota = wanted // worlds + (np.arange(worlds) < wanted % worlds)
         self._enrolled: dict[str, np.ndarray] = {}  # [world, slot] the slot's present life counts
         self._lives_begun = np.zeros(worlds, int)
@@ -36,55 +34,54 @@ class Scorer:
 
     @property
     def finished(self) -> bool:
-        progress = self._lives_begun if self._by_lives else self._ordinals.ended
-        return bool((progress >= self._quota).all()) and not any(own.any() for own in self._enrolled.values())
+        progress = self._lives_begun if self._by_lives else self._index.ended
+        return bool((progress >= self._quota).all()) and not any(enrolled.any() for enrolled in self._enrolled.values())
 
-    def add(self, trajectory: Trajectory, sums: Tally) -> None:
+    def add(self, trajectory: Trajectory, sums: EpisodeStats) -> None:
         ours = jax.jit(_events)(trajectory)
         (born, outcomes, births), world, sums = jax.device_get((ours, trajectory.world, sums))
-        ordinal = self._ordinals.number(world.done, births, np.any([own.any(-1) for own in born.values()], axis=0))
-        counted = self._count_lives(born, {name: outcomes[name].ended for name in born}, ordinal)
+        episode = self._index.number(world.done, births, np.any([flags.any(-1) for flags in born.values()], axis=0))
+        counted = self._count_lives(born, {name: outcomes[name].ended for name in born}, episode)
         for name, where in counted.items():
-            tally, capped = sums.groups[name], outcomes[name].truncated & world.timed_out[..., None]
-            lives = {"life_return": tally.life_return, "life_length": tally.life_length, "capped": capped}
+            stats, capped = sums.groups[name], outcomes[name].truncated & world.timed_out[..., None]
+            lives = {"life_return": stats.life_return, "life_length": stats.life_length, "capped": capped}
             self._lives.setdefault(name, []).append({key: values[where] for key, values in lives.items()})
-        episodes: Columns = {"ordinal": ordinal, "in_quota": ordinal < self._quota, "capped": world.timed_out}
+        episodes: Columns = {"episode": episode, "in_quota": episode < self._quota, "capped": world.timed_out}
         episodes |= {("return", name): sums.episode_return(name) for name in [None, *born]}
-        present = {name: np.asarray(trajectory.own_episodes([own.teams])) for name, own in sums.groups.items()}
-        episodes |= {("absent", name): ~own for name, own in present.items()}
+        present = {name: np.asarray(trajectory.episodes_of(group.teams)) for name, group in sums.groups.items()}
+        episodes |= {("absent", name): ~ends for name, ends in present.items()}
         episodes |= {("stat", name): values for name, values in world.stats.items()}
-        over = np.any(list(present.values()), axis=0) if trajectory.parties else world.done
+        over = np.asarray(trajectory.episodes(group.teams for group in sums.groups.values()))
         self._episodes.append({key: values[over] for key, values in episodes.items()})
         if trajectory.matchups:
-            ended, result = jax.device_get(jax.jit(results)(trajectory, sums))
+            ended, result = jax.device_get(jax.jit(match_results)(trajectory, sums))
             counted = ended & (self._by_lives | episodes["in_quota"])
             self._matches.append({"result": result[counted], "side": np.asarray(trajectory.matchups.side)[counted]})
 
     def result(self) -> Metrics:
         episodes = _joined(self._episodes)
         # Counting lives, the episodes are as many of each world's first as all worlds have finished.
-        kept = episodes["ordinal"] < self._ordinals.ended.min() if self._by_lives else episodes["in_quota"]
+        kept = episodes["episode"] < self._index.ended.min() if self._by_lives else episodes["in_quota"]
         episodes = {key: values[kept] for key, values in episodes.items()}
         everyone = _joined([part for parts in self._lives.values() for part in parts])
         capped = (everyone if self._by_lives else episodes)["capped"]
-        result = {"episodes": int(kept.sum()), "capped": int(capped.sum())} | _figures(
-            episodes["return", None], everyone
-        )
+        result: Metrics = {"episodes": int(kept.sum()), "capped": int(capped.sum())}
+        result |= _figures(episodes["return", None], everyone)
         for name in named_groups(self._lives):
-            own = _figures(episodes["return", name][episodes["absent", name] == 0], _joined(self._lives[name]))
-            result |= {f"{name}/{key}": value for key, value in own.items()}
+            of_group = _figures(episodes["return", name][episodes["absent", name] == 0], _joined(self._lives[name]))
+            result |= {f"{name}/{key}": value for key, value in of_group.items()}
         result |= _match_figures(self._matches) if self._matches else {}
         for key in [key for key in episodes if key[0] == "stat"]:
             result = with_stats(result, _estimate(key[1], episodes[key]))
         return result
 
-    def _count_lives(self, born: Columns, ended: Columns, ordinal: np.ndarray) -> Columns:
+    def _count_lives(self, born: Columns, ended: Columns, episode: np.ndarray) -> Columns:
         """By group, `[time, world, slot]`: where a life that counts has ended."""
         before = grown(self._enrolled, {name: flags[0] for name, flags in born.items()})
-        enrolled, births, ends = (np.concatenate([own[name] for name in born], -1) for own in (before, born, ended))
+        enrolled, births, ends = (np.concatenate([flags[name] for name in born], -1) for flags in (before, born, ended))
         counted = np.zeros_like(ends)
         for time, newborn in enumerate(births):
-            enrolled |= self._admit(newborn) if self._by_lives else newborn & (ordinal[time] < self._quota)[:, None]
+            enrolled |= self._admit(newborn) if self._by_lives else newborn & (episode[time] < self._quota)[:, None]
             self.idle_ticks = 0 if enrolled.any() else self.idle_ticks + 1
             counted[time] = enrolled & ends[time]
             enrolled &= ~ends[time]
@@ -104,9 +101,9 @@ class Scorer:
 def _events(trajectory: Trajectory) -> tuple[Columns, Columns, jax.Array]:
     """The births and outcomes on the policy's side, and `[time, world]` where anyone is born."""
     groups = trajectory.own_side().groups
-    births = jax.numpy.stack([own.presence.born.any(-1) for own in trajectory.groups.values()]).any(0)
-    born = {name: own.presence.born for name, own in groups.items()}
-    return born, {name: own.outcome for name, own in groups.items()}, births
+    births = jax.numpy.stack([group.presence.born.any(-1) for group in trajectory.groups.values()]).any(0)
+    born = {name: group.presence.born for name, group in groups.items()}
+    return born, {name: group.outcome for name, group in groups.items()}, births
 
 
 def _joined(parts: list[Columns]) -> Columns:
@@ -123,10 +120,10 @@ def _match_figures(parts: list[Columns]) -> Metrics:
     """Over all matches, and then by the team that the policy played."""
     result, side = (np.concatenate([part[key] for part in parts]) for key in ("result", "side"))
     figures: Metrics = {}
-    for prefix, own in {"": result, **{f"team_{team}/": result[side == team] for team in np.unique(side)}}.items():
-        figures |= {f"{prefix}matches": len(own)} | _estimate(f"{prefix}score", own)
-        shares = {"wins": own > 0.5, "draws": own == 0.5, "losses": own < 0.5}
-        figures |= {prefix + key: float(flags.mean()) if len(own) else None for key, flags in shares.items()}
+    for prefix, scores in {"": result, **{f"team_{team}/": result[side == team] for team in np.unique(side)}}.items():
+        figures |= {f"{prefix}matches": len(scores)} | _estimate(f"{prefix}score", scores)
+        shares = {"wins": scores > 0.5, "draws": scores == 0.5, "losses": scores < 0.5}
+        figures |= {prefix + key: float(flags.mean()) if len(scores) else None for key, flags in shares.items()}
     return figures
 
 

@@ -24,8 +24,8 @@ def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, tru
     else:
         checkpoint, arrays = read_policies(path, best)
         groups, folder = checkpoint.meta["groups"], checkpoint.run_dir
-    name = _choose(group, groups)
-    own_code = [encoder for encoder in stored_network(groups[name]).encoders.values() if ":" in encoder]
+    name = choose_group(group, groups)
+    own_code = stored_network(groups[name]).users_code
     if own_code and not trust_code:
         raise ConfigError(
             f"This policy runs {', '.join(own_code)}. If you trust that code, pass trust_code=True or --trust-code."
@@ -38,7 +38,7 @@ def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, tru
         raise ConfigError(f"The weights in {path} do not fit their network ({error}).{advice}") from None
 
 
-def _choose(group: str | None, groups: Mapping[str, Any]) -> str:
+def choose_group(group: str | None, groups: Mapping[str, Any]) -> str:
     if group is None and len(groups) > 1:
         raise ConfigError(f"The run has several groups ({', '.join(groups)}). Choose one with group= or --group.")
     name = next(iter(groups)) if group is None else group

@@ -3,7 +3,7 @@
 import copy
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,14 +15,16 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jaxrl.config.runtime import jit_for_once
 from jaxrl.deploy.replay import Replay, checked_count, replaying
-from jaxrl.envs.host.source import Agent, Report, World
+from jaxrl.envs.host.gymnasium import VectorSource
+from jaxrl.envs.host.source import Agent, TickReport, World
 from jaxrl.envs.host.worlds import LocalWorlds
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.errors import ConfigError, ContractError, users_code
-from jaxrl.rollout import device
+from jaxrl.rollout.collector import Conditions
+from jaxrl.rollout.device import DeviceCollector
 from jaxrl.rollout.play import play as play_rollouts
+from jaxrl.runtime.devices import jit_for_once
 from jaxrl.slots.faults import raise_first
 from jaxrl.storage.whole_files import checked_output, write_whole
 
@@ -71,7 +73,7 @@ def play(
 
 def frames_of(replay: Replay) -> Frames:
     """Without end."""
-    return _jax_frames(replay) if isinstance(replay.worlds, JaxWorlds) else _host_frames(replay)
+    return _jax_frames(replay, replay.worlds) if isinstance(replay.worlds, JaxWorlds) else _host_frames(replay)
 
 
 def _first_episodes(frames: Frames, episodes: int) -> Frames:
@@ -82,26 +84,23 @@ def _first_episodes(frames: Frames, episodes: int) -> Frames:
             return
 
 
-def _jax_frames(replay: Replay) -> Frames:
-    worlds = replay.worlds
-    assert isinstance(worlds, JaxWorlds)
+def _jax_frames(replay: Replay, worlds: JaxWorlds) -> Frames:
     if not callable(render := getattr(worlds.env, "render", None)):
         raise ConfigError(f"{replay.config.env.id} cannot be drawn: it has no method render(state).")
     players, key = replay.players_for(worlds.spec), jax.random.key(replay.config.seed)
     worlds.resets_when_done = False  # or the episode's last state would never be seen
-    start = jit_for_once(partial(device.start, worlds, players))
-
-    @jit_for_once
-    def tick(weights: Any, rivals: Any, state: device.PlayState, key: jax.Array) -> Any:
-        return device.collect(worlds, replace(players, weights=weights, rivals=rivals), state, key, 1)
-
+    collector, conditions = DeviceCollector(worlds, 1), Conditions(None, players.opponents)
+    start = jit_for_once(partial(collector.reset, players))
+    tick = jit_for_once(
+        lambda weights, state, *rest: collector.collect(state, replace(players, weights=weights), *rest)
+    )
     done = True
     while True:
         key, now = jax.random.split(key)
         if done:
             (state, faults), done = start(now), False
         else:
-            state, trajectory, faults = tick(players.weights, players.rivals, state, now)
+            state, trajectory, faults = tick(players.weights, state, now, conditions)
             done = bool(trajectory.world.done.any())
         raise_first(faults)
         yield _picture(partial(render, jax.tree.map(_first, state.worlds.env))), done
@@ -119,24 +118,21 @@ class _Filmed(World):
         self._world, self._render = world, render
         self.frames: list[tuple[Image.Image, bool]] = []
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> TickReport:
         if self.frames:
             self.frames[-1] = self.frames[-1][0], True
         return self._film(self._world.reset(seed))
 
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         return self._film(self._world.step(actions))
 
     def spaces(self, agent: Agent) -> Any:
         return self._world.spaces(agent)
 
-    def declared_agents(self) -> Iterable[Agent]:
-        return self._world.declared_agents()
-
     def observe(self, agent: Agent) -> Any:
         return self._world.observe(agent)
 
-    def _film(self, report: Report) -> Report:
+    def _film(self, report: TickReport) -> TickReport:
         report = copy.deepcopy(report)  # the picture may be drawn in the array that holds the observation
         self.frames.append((_picture(self._render), False))
         return report
@@ -144,7 +140,7 @@ class _Filmed(World):
 
 def _host_frames(replay: Replay) -> Frames:
     worlds, name = replay.worlds, replay.config.env.id
-    if not isinstance(worlds, LocalWorlds) or not worlds.source.has_single_worlds:
+    if not isinstance(worlds, LocalWorlds) or isinstance(worlds.source, VectorSource):
         raise ConfigError(f"{name} runs its own worlds, so it cannot be filmed. Pass a single environment as env.id.")
     (world,) = worlds.source.worlds
     if (render := world.method("render")) is None:

@@ -69,5 +69,5 @@ def _text(agent: Hashable) -> str:
 
 def _first_match(agent: Hashable, patterns: Mapping[str, list[str]]) -> str | None:
     text = _text(agent)
-    matches = (name for name, own in patterns.items() if any(text == p or fnmatchcase(text, p) for p in own))
+    matches = (name for name, of_name in patterns.items() if any(text == p or fnmatchcase(text, p) for p in of_name))
     return next(matches, None)

@@ -1,6 +1,6 @@
 """The numbers in `env.params`, as one world gets them.
 
-A world draws its luck once an episode. A number is then a function of that luck and of the lesson in force, so
+A world makes its draws once an episode. A number is then a function of those and of the lesson in force, so
 it holds still through an episode, and yet a new lesson reaches even a world whose episode never ends.
 """
 
@@ -24,7 +24,7 @@ class ParamTable:
         self._tables = [_stacked([_mixture(lesson) for lesson in params[name]]) for name in self.names]
 
     def values(self, lessons: Any, uniform: Any, normal: Any, xp: ModuleType) -> dict[str, Any]:
-        """`uniform` and `normal` are the world's luck: one draw of each for each name."""
+        """`uniform` and `normal` are the world's draws: one of each for each name."""
         values = {}
         for index, (name, table) in enumerate(zip(self.names, self._tables, strict=True)):
             rows = xp.asarray(table)[lessons[index]]
@@ -34,7 +34,7 @@ class ParamTable:
 
 
 def _mixture(lesson: Lesson) -> np.ndarray:
-    """A row for each interval: the luck at which it begins, its lower end, its slope in luck, and the noise."""
+    """A row for each interval: the draw at which it begins, its lower end, its slope, and the noise."""
     points: Any = lesson.choice or [lesson.normal[0] if lesson.normal else lesson.value]
     low, high = np.array(lesson.uniform or [(point, point) for point in points], float).T
     total = (high - low).sum()
@@ -44,9 +44,9 @@ def _mixture(lesson: Lesson) -> np.ndarray:
 
 
 def _stacked(mixtures: list[np.ndarray]) -> np.ndarray:
-    """Padded with intervals that begin at a luck of 2, which never comes."""
+    """Padded with intervals that begin at a draw of 2, which never comes."""
     rows = max(map(len, mixtures))
-    return np.stack([np.pad(own, [(0, rows - len(own)), (0, 0)], constant_values=2) for own in mixtures])
+    return np.stack([np.pad(mixture, [(0, rows - len(mixture)), (0, 0)], constant_values=2) for mixture in mixtures])
 
 
 @jax.tree_util.register_pytree_node_class

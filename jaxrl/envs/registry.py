@@ -9,25 +9,24 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from jaxrl.config.load import NOT_SAVED, Source, load_config
+from jaxrl.config.load import NOT_SAVED, ConfigSource, load_config
 from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import UNITY
 from jaxrl.config.validate import mistake_at
-from jaxrl.envs import gymnax, jaxmarl
-from jaxrl.envs.ecosystem import Ecosystem
+from jaxrl.envs.builtin.ecosystem import Ecosystem
+from jaxrl.envs.builtin.team_arena import arena
+from jaxrl.envs.builtin.walk import Walk
 from jaxrl.envs.host import gymnasium, pettingzoo
-from jaxrl.envs.host.opening import open_host_worlds
+from jaxrl.envs.host.factory import open_host_worlds
 from jaxrl.envs.host.recipe import adapter_for
-from jaxrl.envs.host.worlds import HostWorlds
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax import gymnax, jaxmarl
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.naming import Spaces
-from jaxrl.envs.team_arena import arena
-from jaxrl.envs.walk import Walk
+from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest, users_code
 from jaxrl.slots.contract import SlotEnv
 
-Worlds = JaxWorlds | HostWorlds
 BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": arena, "ecosystem": Ecosystem, "walk": Walk}
 LIBRARIES = {
     "jaxmarl": jaxmarl.factory,
@@ -36,9 +35,11 @@ LIBRARIES = {
     "pettingzoo": pettingzoo.factory,
 }
 OBJECT = "object"  # stands in a saved config for an environment that was passed from Python
+_JAXMARL = ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
+_GYMNAX = ("gymnax.environments.environment", "Environment")
 
 
-def config_and_env(source: Source, env: Any, overrides: Mapping[str, Any]) -> tuple[Config, Any]:
+def config_and_env(source: ConfigSource, env: Any, overrides: Mapping[str, Any]) -> tuple[Config, Any]:
     """Sort out the `env=` of the Python API: an id and a section are config, and anything else is an object."""
     if env is None:
         return load_config(source, overrides), None
@@ -58,7 +59,7 @@ def open_worlds(
     `rendered` asks a Python environment for pictures, if its factory takes a `render_mode`.
     """
     if env is None and config.env.id.startswith(UNITY):
-        unity = import_extra("jaxrl.envs.unity.opening", "grpcio protobuf onnx onnxruntime")
+        unity = import_extra("jaxrl.envs.unity.factory", "grpcio protobuf onnx onnxruntime")
         with closing(unity.open_scenes(config, known or {})) as scenes:
             yield scenes
         return
@@ -70,9 +71,9 @@ def open_worlds(
     if callable(given):
         from_file = env is None and ".py:" in config.env.id
         made, factory = _call(given, config), _InFile(config.env.id, given) if from_file else given
-        if rendered and adapter_for(made) and not _is_jax(made):
+        if rendered and _is_python(made):
             made, config = _rendering(made, given, config)
-    if isinstance(made, VectorEnv) or (adapter_for(made) and not _is_jax(made)):
+    if isinstance(made, VectorEnv) or _is_python(made):
         with closing(open_host_worlds(made, factory, config, known or {})) as worlds:
             yield worlds
     else:
@@ -106,25 +107,19 @@ def _rendering(made: Any, factory: Callable[..., Any], config: Config) -> tuple[
     return remade, drawing
 
 
-def _is_jaxmarl(env: Any) -> bool:
-    return _is_instance(env, "jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
-
-
-def _is_gymnax(env: Any) -> bool:
-    return _is_instance(env, "gymnax.environments.environment", "Environment")
-
-
-def _is_jax(env: Any) -> bool:
-    return isinstance(env, SlotEnv) or _is_jaxmarl(env) or _is_gymnax(env)
+def _is_python(env: Any) -> bool:
+    """JaxMARL's and gymnax's have the same methods as PettingZoo's."""
+    is_jax = isinstance(env, SlotEnv) or _is_instance(env, *_JAXMARL) or _is_instance(env, *_GYMNAX)
+    return adapter_for(env) is not None and not is_jax
 
 
 def _as_slot_env(env: Any, config: Config) -> SlotEnv:
     if isinstance(env, SlotEnv):
         return env
-    if _is_jaxmarl(env):
+    if _is_instance(env, *_JAXMARL):
         return jaxmarl.adapt(env, config)
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)  # gymnax.make gives (env, params)
-    if _is_gymnax(pair[0]):
+    if _is_instance(pair[0], *_GYMNAX):
         return gymnax.GymnaxWorld(*pair)
     raise ContractError(
         f"{config.env.id} gave a {type(env).__name__}, which is not a jaxrl.SlotEnv, nor a Gymnasium, PettingZoo, "

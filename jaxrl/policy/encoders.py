@@ -13,15 +13,17 @@ import numpy as np
 from flax import nnx
 from gymnasium import spaces
 
-from jaxrl.config.references import resolve
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, users_code
 from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, MLP, Input
-from jaxrl.policy.layers import dense
+from jaxrl.policy.layers import Table, dense, digits
+from jaxrl.policy.users_modules import users_module
+from jaxrl.runtime.backend import backend
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
 
 Shape = tuple[int, ...]
+_List = getattr(nnx, "List", list)  # Flax 0.11, which is Colab's, has none and takes a plain one
 
 
 class Flat(nnx.Module):
@@ -54,7 +56,7 @@ class Embedding(nnx.Module):
         sizes, starts = choices_of(space)
         self.size = len(sizes) * self.WIDTH
         self.offsets = tuple((np.cumsum(sizes) - sizes - starts).tolist())
-        self.table = nnx.Param(0.3 * jax.random.normal(rngs.params(), (int(sizes.sum()), self.WIDTH), jnp.float32))
+        self.table = Table(0.3 * jax.random.normal(rngs.params(), (int(sizes.sum()), self.WIDTH), jnp.float32))
 
     def __call__(self, part: jax.Array) -> jax.Array:
         rows = part.reshape(len(part), -1) + np.array(self.offsets, np.int32)
@@ -62,7 +64,7 @@ class Embedding(nnx.Module):
 
 
 class Convolution(nnx.Module):
-    """A convolution as one matrix product, since XLA's own is many times slower to train on a CPU.
+    """On a CPU it is one matrix product over patches, since XLA's own convolution is many times slower to train there.
 
     With a `stride` above 1 the kernel is twice that and the image is padded. Otherwise it is 3 x 3, unpadded.
     """
@@ -74,7 +76,7 @@ class Convolution(nnx.Module):
         self.mix = dense(inputs, channels, rngs)
 
     def __call__(self, image: jax.Array) -> jax.Array:
-        return jax.nn.relu(self.mix(self._patches(image)))
+        return jax.nn.relu(self._convolve(image) if backend().is_accelerator else self.mix(self._patches(image)))
 
     def geometry(self, sides: Sequence[int]) -> tuple[list[tuple[int, int]], list[int]]:
         """For each of an image's two sides: the padding before and after it, and the window's size in blocks."""
@@ -82,6 +84,16 @@ class Convolution(nnx.Module):
             return [(0, 0), (0, 0)], [min(side, 3) for side in sides]
         extras = [self.stride + -side % self.stride for side in sides]
         return [(extra // 2, extra - extra // 2) for extra in extras], [2, 2]
+
+    def _convolve(self, image: jax.Array) -> jax.Array:
+        """The same weights, rearranged from the order of `_patches`, so that cuDNN can take them."""
+        assert self.mix.bias is not None
+        stride, (padding, (height, width)) = self.stride, self.geometry(image.shape[1:3])
+        kernel = self.mix.kernel[...].reshape(height, width, stride, stride, image.shape[-1], -1).swapaxes(1, 2)
+        kernel = kernel.reshape(height * stride, width * stride, image.shape[-1], -1)
+        options: dict[str, Any] = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "precision": digits(kernel)}
+        mixed = jax.lax.conv_general_dilated(image.astype(kernel.dtype), kernel, (stride, stride), padding, **options)
+        return (mixed + self.mix.bias[...]).astype(kernel.dtype)
 
     def _patches(self, image: jax.Array) -> jax.Array:
         stride, (padding, window) = self.stride, self.geometry(image.shape[1:3])
@@ -103,7 +115,7 @@ class Cnn(nnx.Module):
             stride = 1 if max(shape[:2]) <= 12 else 4 if min(shape[:2]) >= 64 and not layers else 2
             layers.append(Convolution(shape, stride, 32 if layers else 16, rngs))
             shape = layers[-1].shape
-        self.layers, self.size = nnx.List(layers), math.prod(shape)
+        self.layers, self.size = _List(layers), math.prod(shape)
 
     def __call__(self, image: jax.Array) -> jax.Array:
         for layer in self.layers:
@@ -126,22 +138,15 @@ class Attention(nnx.Module):
     def __call__(self, entities: jax.Array) -> jax.Array:
         present = entities[..., -1:] > 0
         embedded = jax.nn.relu(self.embed(entities))
-        weights = jax.nn.softmax(jnp.where(present, self.score(embedded), -1e30), axis=1) * present
+        weights = jax.nn.softmax(jnp.where(present, self.score(embedded).astype(jnp.float32), -1e30), axis=1) * present
         values = self.value(embedded).reshape(*entities.shape[:2], self.HEADS, self.HEAD_WIDTH)
         pooled = (weights[..., None] * values).sum(1).reshape(len(entities), -1)
         return jnp.concatenate([pooled, jnp.log1p(present.sum(1, dtype=jnp.float32))], axis=-1)  # a mean has no count
 
 
-class UsersOwn(nnx.Module):
+class UsersEncoder(nnx.Module):
     def __init__(self, reference: str, sample: jax.ShapeDtypeStruct, rngs: nnx.Rngs) -> None:
-        build = resolve(reference)
-        with users_code():
-            self.module = build(sample.shape[1:], rngs=rngs)
-        if not isinstance(self.module, nnx.Module) or jax.tree.leaves(nnx.state(self.module, nnx.Not(nnx.Param))):
-            raise ConfigError(
-                f"network.encoders: {reference} must be a flax.nnx.Module whose only state is its parameters. "
-                "Dropout or batch statistics would make the update see another policy than the one that acted."
-            )
+        self.module = users_module("network.encoders", reference, rngs, shape=sample.shape[1:])
         output = jax.eval_shape(lambda part: self(part), sample)
         if getattr(output, "ndim", 0) != 2 or output.shape[0] != sample.shape[0]:
             raise ConfigError(
@@ -158,11 +163,11 @@ class Encoder(nnx.Module):
     """Each part has its own encoder; dense layers then mix them."""
 
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
-        samples = {name: _sample(own) for name, own in inputs.items()}
+        samples = {name: _sample(part) for name, part in inputs.items()}
         self.ranks = tuple((name, sample.ndim - 1) for name, sample in samples.items())
-        self.parts = nnx.List([_build(inputs[name], sample, rngs) for name, sample in samples.items()])
+        self.parts = _List([_build(inputs[name], sample, rngs) for name, sample in samples.items()])
         widths = [sum(part.size for part in self.parts)] + [config.hidden] * config.layers
-        self.layers = nnx.List([dense(width, config.hidden, rngs) for width in widths[:-1]])
+        self.layers = _List([dense(width, config.hidden, rngs) for width in widths[:-1]])
         self.size = widths[-1]
 
     def __call__(self, obs: Obs) -> jax.Array:
@@ -191,4 +196,4 @@ def _build(part: Input, sample: jax.ShapeDtypeStruct, rngs: nnx.Rngs) -> Any:
         return Embedding(part.space, rngs)
     if part.encoder in (CNN, ATTENTION):
         return (Cnn if part.encoder == CNN else Attention)(shape, rngs)
-    return UsersOwn(part.encoder, sample, rngs)
+    return UsersEncoder(part.encoder, sample, rngs)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.policy.normalize import normalize
-from jaxrl.slots.moments import Moments
 from jaxrl.slots.spaces import PaddedEntities, choices_of, shape_of, size_of
 from jaxrl.slots.spec import GroupSpec
 

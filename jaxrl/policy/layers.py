@@ -1,6 +1,7 @@
 """The dense layer that every part of the network is built from.
 
-A product is taken in its kernel's type, which `network.precision` sets, and is summed in float32.
+A product is taken in its kernel's type, which `network.precision` sets, and is summed in float32. On an
+accelerator, which is held back by memory traffic, a layer's output has that type too.
 """
 
 import math
@@ -10,21 +11,51 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrl.runtime.backend import backend
+
+
+class HiddenMatrix(nnx.Param):
+    """`network.precision` applies to these alone: outputs need their digits, and a user's module chooses for itself."""
+
+
+class Table(nnx.Param):
+    """A matrix whose rows or columns stand for separate things, such as actions. Muon does not mix them."""
+
 
 class Dense(nnx.Linear):
     def __call__(self, inputs: jax.Array, *unused: Any, **options: Any) -> jax.Array:
         assert self.bias is not None
-        return _product(inputs, self.kernel[...]) + self.bias[...]
+        return activation(_product(inputs, self.kernel[...]) + self.bias[...], self.kernel[...])
 
 
-def dense(inputs: int, outputs: int, rngs: nnx.Rngs, gain: float = math.sqrt(2)) -> Dense:
+def dense(
+    inputs: int, outputs: int, rngs: nnx.Rngs, gain: float = math.sqrt(2), role: type[nnx.Param] = HiddenMatrix
+) -> Dense:
     """Orthogonal weights times `gain`, and zero biases. The default gain suits a ReLU."""
     init = jax.nn.initializers.orthogonal(gain) if gain else jax.nn.initializers.zeros
-    return Dense(inputs, outputs, kernel_init=init, rngs=rngs)
+    layer = Dense(inputs, outputs, kernel_init=init, rngs=rngs)
+    layer.kernel = role(layer.kernel[...])
+    return layer
 
 
-def times(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
+def times(x: jax.Array, kernel: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+    return jnp.matmul(x.astype(kernel.dtype), kernel, precision=digits(kernel), preferred_element_type=dtype)
+
+
+def digits(kernel: jax.Array) -> jax.lax.Precision | None:
+    """Left to itself a TPU multiplies float32 as bfloat16. This asks for at least TF32's digits, as a GPU has."""
+    is_open = backend().is_accelerator and jax.config.values["jax_default_matmul_precision"] is None
+    return jax.lax.Precision.HIGH if is_open and kernel.dtype == jnp.float32 else None
+
+
+def activation(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x` in the type in which the layer of `kernel` hands on its results."""
+    return x.astype(kernel.dtype) if backend().is_accelerator else x
+
+
+def narrow_times(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """As an `activation` from the start: one that is cast afterwards has already been written as float32."""
+    return times(x, kernel, kernel.dtype if backend().is_accelerator else jnp.float32)
 
 
 def kernel_gradient(x: jax.Array, of_product: jax.Array, dtype: Any) -> jax.Array:
@@ -33,9 +64,9 @@ def kernel_gradient(x: jax.Array, of_product: jax.Array, dtype: Any) -> jax.Arra
     XLA's fast matrix product on a CPU takes no transposed left side, and its other one is three times slower. So
     there the smaller side is transposed in memory first.
     """
-    x, of_product = (own.reshape(-1, own.shape[-1]).astype(dtype) for own in (x, of_product))
+    x, of_product = (side.reshape(-1, side.shape[-1]).astype(dtype) for side in (x, of_product))
     apart = jax.lax.optimization_barrier
-    if jax.default_backend() != "cpu":
+    if backend().is_accelerator:
         gradient = times(x.T, of_product)
     elif x.size <= of_product.size:
         gradient = times(apart(x.T), of_product)
@@ -49,5 +80,5 @@ def _product_backward(saved: tuple[jax.Array, jax.Array], of_product: jax.Array)
     return times(of_product, kernel.T).astype(x.dtype), kernel_gradient(x, of_product, kernel.dtype)
 
 
-_product = jax.custom_vjp(times)
-_product.defvjp(lambda x, kernel: (times(x, kernel), (x, kernel)), _product_backward)
+_product = jax.custom_vjp(narrow_times)
+_product.defvjp(lambda x, kernel: (narrow_times(x, kernel), (x, kernel)), _product_backward)

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.config.schema import Config, NetworkConfig
 from jaxrl.errors import ConfigError
 from jaxrl.policy import teammates
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.inputs import ATTENTION, Input, plan_inputs
-from jaxrl.policy.network import Memory, Network
+from jaxrl.policy.layers import HiddenMatrix
+from jaxrl.policy.memory.users import UsersMemory
+from jaxrl.policy.network import MemoryState, Network
 from jaxrl.policy.normalize import preserve_values, to_reward_units
 from jaxrl.slots.events import Obs
-from jaxrl.slots.moments import Moments
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 Params = dict[str, Any]  # nested dicts of arrays
@@ -38,16 +40,20 @@ class Model:
 
     def __init__(self, group: GroupSpec, config: NetworkConfig, mates: Mates | None = None) -> None:
         self.group, self.config, self.teammates = group, config, dict(sorted((mates or {}).items()))
-        lists = {teammates.part_name(name): teammates.list_space(*own) for name, own in self.teammates.items()}
+        lists = {teammates.part_name(name): teammates.list_space(*sizes) for name, sizes in self.teammates.items()}
         self.spaces = group.inputs | lists
         self.inputs = plan_inputs(group, config)
         self.inputs |= {name: Input(space, ATTENTION, ATTENTION, is_sequence=True) for name, space in lists.items()}
         network = nnx.eval_shape(lambda: Network(group, self.inputs, config, nnx.Rngs(0)))
         self._graph, state = nnx.split(network)
         self._param_types = nnx.to_pure_dict(state)
+        self.roles: Params = nnx.to_pure_dict(state, type)  # each parameter's class, which declares its role
         critic_size = network.critic_tower.memory_size if network.critic_tower else 0
-        self._memory_sizes = (network.tower.memory_size, critic_size)
+        self.memory_sizes = (network.tower.memory_size, critic_size)
         self.is_recurrent = network.tower.memory_size > 0
+        self.memory_fits_float16 = getattr(network.tower.cell, "fits_float16", True)
+        if isinstance(network.tower.cell, UsersMemory):
+            network.tower.cell.check()
 
     def init(self, key: jax.Array) -> Weights:
         params = nnx.to_pure_dict(nnx.state(Network(self.group, self.inputs, self.config, nnx.Rngs(key))))
@@ -58,23 +64,32 @@ class Model:
         return Weights(self._param_types, *jax.eval_shape(self._empty_moments))
 
     def network(self, weights: Weights) -> Network:
-        is_halved = self.config.precision == "bfloat16"
-        return nnx.merge(self._graph, jax.tree.map_with_path(_halved, weights.params) if is_halved else weights.params)
+        def halved(array: jax.Array, role: type) -> jax.Array:
+            return array.astype(jnp.bfloat16) if role is HiddenMatrix else array
 
-    def blank_memory(self, batch: tuple[int, ...]) -> Memory:
-        return Memory(*(jnp.zeros((*batch, size), jnp.float32) for size in self._memory_sizes))
+        is_halved = self.config.precision == "bfloat16"
+        return nnx.merge(self._graph, jax.tree.map(halved, weights.params, self.roles) if is_halved else weights.params)
+
+    def blank_memory(self, batch: tuple[int, ...]) -> MemoryState:
+        return MemoryState(*(jnp.zeros((*batch, size), jnp.float32) for size in self.memory_sizes))
 
     def apply(
-        self, weights: Weights, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None = None
-    ) -> tuple[Distribution, jax.Array, Memory]:
+        self, weights: Weights, obs: Obs, mask: jax.Array, memory: MemoryState, reload: jax.Array | None = None
+    ) -> tuple[Distribution, jax.Array, MemoryState]:
         """The one policy step: the action distribution, `[..., 2]` values in reward units, and new memory.
 
         Arrays lead with `[agent]`; or, to replay packed rows, with `[step, row]`, where `reload` marks the
         steps that start from their own stored `memory`.
         """
-        network = self.network(weights)
-        distribution, values, memory = network(self._prepare(weights, obs), mask, memory, reload)
-        return distribution, to_reward_units(values, weights.value_moments), memory
+        return self.apply_with_features(weights, obs, mask, memory, reload)[:3]
+
+    def apply_with_features(
+        self, weights: Weights, obs: Obs, mask: jax.Array, memory: MemoryState, reload: jax.Array | None
+    ) -> tuple[Distribution, jax.Array, MemoryState, jax.Array]:
+        distribution, values, memory, features = self.network(weights)(
+            self._prepare(weights, obs), mask, memory, reload
+        )
+        return distribution, to_reward_units(values, weights.value_moments), memory, features
 
     def apply_actor(
         self, weights: Weights, obs: Obs, mask: jax.Array, memory: jax.Array
@@ -86,22 +101,24 @@ class Model:
 
     def _prepare(self, weights: Weights, obs: Obs) -> Obs:
         moments = weights.obs_moments
-        return {name: own.prepare(obs[name], moments.get(name)) for name, own in self.inputs.items() if name in obs}
+        return {name: part.prepare(obs[name], moments.get(name)) for name, part in self.inputs.items() if name in obs}
 
     def _empty_moments(self) -> tuple[dict[str, Moments], Moments]:
-        shapes = {name: own.moments_shape for name, own in self.inputs.items() if self.config.normalize_observations}
+        shapes = {name: part.moments_shape for name, part in self.inputs.items() if self.config.normalize_observations}
         return {name: Moments.empty(shape) for name, shape in shapes.items() if shape is not None}, Moments.empty((2,))
 
 
 class RandomModel(Model):
     """Uniform over the allowed actions, and a unit Gaussian over continuous ones. It takes no weights."""
 
+    memory_fits_float16 = True
+
     def __init__(self, group: GroupSpec) -> None:
-        self.group, self.spaces, self.teammates, self._memory_sizes = group, group.inputs, {}, (0, 0)
+        self.group, self.spaces, self.teammates, self.memory_sizes = group, group.inputs, {}, (0, 0)
 
     def apply(
-        self, weights: Any, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None = None
-    ) -> tuple[Distribution, jax.Array, Memory]:
+        self, weights: Any, obs: Obs, mask: jax.Array, memory: MemoryState, reload: jax.Array | None = None
+    ) -> tuple[Distribution, jax.Array, MemoryState]:
         values = jnp.zeros((*mask.shape[:-1], 2), jnp.float32)
         return self.apply_actor(weights, obs, mask, memory.actor)[0], values, memory
 
@@ -109,13 +126,6 @@ class RandomModel(Model):
         layout, batch = self.group.actions, mask.shape[:-1]
         outputs = jnp.zeros((*batch, layout.mask_width + layout.continuous_size), jnp.float32)
         return Distribution.of(outputs, jnp.zeros(layout.continuous_size, jnp.float32), mask, layout), memory
-
-
-def _halved(path: Any, array: jax.Array) -> jax.Array:
-    """The hidden matrices. Outputs need their digits, and a user's own module chooses for itself."""
-    names = [part.key for part in path]
-    is_hidden = names[-1] in ("kernel", "recur") and not {"output", "module"}.intersection(names)
-    return array.astype(jnp.bfloat16) if is_hidden else array
 
 
 def build_models(spec: WorldSpec, config: Config) -> dict[str, Model]:
@@ -129,7 +139,7 @@ def _build(spec: WorldSpec, name: str, config: NetworkConfig) -> Model:
     mates = {
         other: (min(config.teammates, max(group.capacity - (other == name), 1)), teammates.seen_width(group))
         for other, group in spec.groups.items()
-        if config.critic == "team" and (other == name or not spec.parties)  # a scene's groups may come at any time
+        if config.critic == "team" and (other == name or spec.rule.groups_meet)
     }
     if mates and all(width == 1 for _, width in mates.values()):
         raise ConfigError(

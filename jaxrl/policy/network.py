@@ -11,16 +11,20 @@ from jaxrl.config.schema import NetworkConfig
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.encoders import Encoder
 from jaxrl.policy.inputs import Input
-from jaxrl.policy.layers import Dense, dense
-from jaxrl.policy.memory import CELLS, Cell
+from jaxrl.policy.layers import Dense, Table, dense
+from jaxrl.policy.memory.base import Memory
+from jaxrl.policy.memory.gated import GRU, LSTM, Gated
+from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spec import GroupSpec
 
-TEAM = 1  # along the last axis of every value, the head for the team's reward comes after the agent's own
+OWN, TEAM = 0, 1  # along the last axis of every value: the heads for the agent's own reward, and for its team's
+CRITIC_PARTS = ("critic_tower", "critic")  # of `Network`, which acting does not need
+MEMORIES = {"lstm": LSTM, "gru": GRU}
 _ACTOR_GAINS = {"orthogonal": 0.01, "fan_in": 0.2}
 
 
-class Memory(struct.PyTreeNode):
+class MemoryState(struct.PyTreeNode):
     """Either may have width 0. The critic's never reaches the actor."""
 
     actor: jax.Array
@@ -32,16 +36,16 @@ class Tower(nnx.Module):
 
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.encoder = Encoder(inputs, config, rngs)
-        width = config.memory_units or config.hidden
-        self.cell = Cell(config.memory, self.encoder.size, width, rngs) if config.memory in CELLS else None
+        self.cell = _memory(config.memory, self.encoder.size, config.memory_units or config.hidden, rngs)
         self.memory_size = self.cell.size if self.cell else 0
-        self.size = max(width, config.hidden if config.layers else 0) if self.cell else self.encoder.size
+        self.size = max(self.cell.width, config.hidden if config.layers else 0) if self.cell else self.encoder.size
 
     def __call__(self, obs: Obs, memory: jax.Array, reload: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         features = self.encoder(obs)
         if self.cell is None:
             return memory, features
-        memory, recalled = self.cell(features, memory, reload)
+        cell = self.cell
+        memory, recalled = cell.step(memory, features) if reload is None else cell.unroll(memory, features, reload)
         # The sum lets what is in plain sight bypass the memory, which then only has to learn what is not.
         return memory, self._widened(features) + self._widened(recalled) if self.encoder.layers else recalled
 
@@ -52,7 +56,7 @@ class Tower(nnx.Module):
 class Head(nnx.Module):
     def __init__(self, inputs: int, width: int, outputs: int, gain: float, rngs: nnx.Rngs) -> None:
         self.hidden = dense(inputs, width, rngs)
-        self.output = dense(width, outputs, rngs, gain)
+        self.output = dense(width, outputs, rngs, gain, role=Table)
 
     def __call__(self, features: jax.Array) -> jax.Array:
         return self.output(jax.nn.relu(self.hidden(features)))
@@ -61,7 +65,7 @@ class Head(nnx.Module):
 class Network(nnx.Module):
     def __init__(self, group: GroupSpec, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.layout = group.actions
-        self.tower = Tower({name: own for name, own in inputs.items() if name in group.actor_inputs}, config, rngs)
+        self.tower = Tower({name: part for name, part in inputs.items() if name in group.actor_inputs}, config, rngs)
         self.critic_tower = None if config.critic == "shared" else Tower(inputs, config, rngs)
         outputs = self.layout.mask_width + self.layout.continuous_size
         self.actor = Head(self.tower.size, config.hidden, outputs, _ACTOR_GAINS[config.init], rngs)
@@ -72,24 +76,30 @@ class Network(nnx.Module):
             _scale_by_fan_in(self)
 
     def __call__(
-        self, obs: Obs, mask: jax.Array, memory: Memory, reload: jax.Array | None
-    ) -> tuple[Distribution, jax.Array, Memory]:
-        """The action distribution, the two values in normalised units, and the memory afterwards."""
+        self, obs: Obs, mask: jax.Array, memory: MemoryState, reload: jax.Array | None
+    ) -> tuple[Distribution, jax.Array, MemoryState, jax.Array]:
+        """The action distribution, the two values in normalised units, the new memory, and what the actor read."""
         actor_memory, features = self.tower(obs, memory.actor, reload)
         distribution = self.decide(features, mask)
-        critic_memory = memory.critic
+        critic_memory, for_critic = memory.critic, features
         if self.critic_tower is not None:
-            critic_memory, features = self.critic_tower(obs, memory.critic, reload)
-        return distribution, self.critic(features), Memory(actor_memory, critic_memory)
+            critic_memory, for_critic = self.critic_tower(obs, memory.critic, reload)
+        return distribution, self.critic(for_critic), MemoryState(actor_memory, critic_memory), features
 
     def decide(self, features: jax.Array, mask: jax.Array) -> Distribution:
         return Distribution.of(self.actor(features), self.log_std[...], mask, self.layout)
 
 
+def _memory(kind: str, inputs: int, width: int, rngs: nnx.Rngs) -> Memory | None:
+    if kind == "none":
+        return None
+    return MEMORIES[kind](inputs, width, rngs) if kind in MEMORIES else UsersMemory(kind, inputs, width, rngs)
+
+
 def _scale_by_fan_in(network: Network) -> None:
     """An orthogonal matrix keeps a vector's length, so one that widens it shrinks each entry. This undoes that."""
     for _, module in nnx.iter_graph(network):
-        if isinstance(module, Dense | Cell):
+        if isinstance(module, Dense | Gated):
             kernel = module.kernel if isinstance(module, Dense) else module.recur
             inputs, outputs = kernel.shape
             kernel[...] *= math.sqrt(max(outputs / max(inputs, 1), 1))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.slots.moments import Moments
+from jaxrl.arrays.moments import Moments
 
 OBS_LIMIT = 5.0  # standard deviations; it keeps a rare or a new value from swamping the rest
 OBS_EPSILON = 1e-8

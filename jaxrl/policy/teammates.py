@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.arrays.masking import where_slots
 from jaxrl.policy.encoders import OneHot
-from jaxrl.slots.events import Obs, where_slots
+from jaxrl.slots.events import Obs
 from jaxrl.slots.lifecycle import of_own_team
 from jaxrl.slots.spaces import choices_of, size_of
 from jaxrl.slots.spec import GroupSpec
@@ -42,10 +43,12 @@ def as_seen(group: GroupSpec, obs: Obs, batch: tuple[int, ...]) -> jax.Array:
     return jnp.concatenate([*columns, jnp.ones((count, 1), jnp.float32)], axis=-1).reshape(*batch, -1)
 
 
-def mates_of(team: jax.Array, their_team: jax.Array, seen: jax.Array, rows: int, num_teams: int, own: bool) -> Any:
+def mates_of(
+    team: jax.Array, their_team: jax.Array, seen: jax.Array, rows: int, num_teams: int, same_group: bool
+) -> Any:
     """`[slot, row, ...]` for one world: the rows of `seen` that are in use and in each slot's `team`.
 
-    With `own`, both are the same slots, and no one is their own mate. Where there are more than `rows`, each
+    With `same_group`, both are the same slots, and no one is their own mate. Where there are more than `rows`, each
     slot gets those that follow it in a ring, so that everyone is seen by someone.
     """
     their_team = jnp.where(seen[:, -1] > 0, their_team, num_teams)
@@ -53,8 +56,8 @@ def mates_of(team: jax.Array, their_team: jax.Array, seen: jax.Array, rows: int,
     sizes = is_member.sum(-1)
     size, start = of_own_team(sizes, team), of_own_team(jnp.cumsum(sizes) - sizes, team)
     slots = jnp.arange(len(team))
-    after = jnp.cumsum(is_member, -1)[team, slots] if own else slots
-    count = size - (is_member[team, slots] if own else 0)
+    after = jnp.cumsum(is_member, -1)[team, slots] if same_group else slots
+    count = size - (is_member[team, slots] if same_group else 0)
     ring = (after[:, None] + jnp.arange(rows)) % jnp.maximum(size, 1)[:, None]
     chosen = seen[jnp.argsort(their_team, stable=True)[start[:, None] + ring]]
     counts = jnp.broadcast_to(jnp.log1p(count.astype(jnp.float32))[:, None, None], (*ring.shape, 1))

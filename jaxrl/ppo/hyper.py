@@ -1,8 +1,9 @@
 """The numeric settings of an update. They are traced, so changing one compiles nothing."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
+import chex
 import numpy as np
 from flax import struct
 
@@ -10,15 +11,15 @@ from jaxrl.config.schema import PPOConfig
 
 
 class Hyper(struct.PyTreeNode):
-    learning_rate: Any
-    gamma: Any
-    gae_lambda: Any
-    clip: Any
-    entropy_coef: Any
-    value_coef: Any
-    adam_epsilon: Any
-    max_grad_norm: Any
-    target_kl: Any
+    learning_rate: chex.Numeric
+    gamma: chex.Numeric
+    gae_lambda: chex.Numeric
+    clip: chex.Numeric
+    entropy_coef: chex.Numeric
+    value_coef: chex.Numeric
+    adam_epsilon: chex.Numeric
+    max_grad_norm: chex.Numeric
+    target_kl: chex.Numeric
 
     @classmethod
     def at(cls, progress: float, config: PPOConfig) -> Self:

@@ -1,13 +1,21 @@
 """The PPO loss on one minibatch of packed rows."""
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.policy.model import Model, Params, Weights
+from jaxrl.arrays.loops import sum_each
+from jaxrl.arrays.packed import merge_axes, take
+from jaxrl.policy.distribution import Distribution
+from jaxrl.policy.model import Weights
 from jaxrl.policy.normalize import value_scale
 from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.learner import GroupSetup
 from jaxrl.rollout.trajectory import Decision
+from jaxrl.signals import calls
+from jaxrl.signals.signal import PolicyOutputs, Transitions
+from jaxrl.signals.transitions import without_padding
 
 
 class Batch(struct.PyTreeNode):
@@ -18,6 +26,7 @@ class Batch(struct.PyTreeNode):
     target: jax.Array  # [..., 2] in reward units
     valid: jax.Array
     reload: jax.Array
+    transitions: Transitions | None = None  # the same decisions in one row, if a signal has a loss
 
 
 class LossSums(struct.PyTreeNode):
@@ -29,35 +38,61 @@ class LossSums(struct.PyTreeNode):
     entropy: jax.Array
     approx_kl: jax.Array
     clip_fraction: jax.Array
+    signals: dict[str, jax.Array]
 
 
-def ppo_loss(params: Params, model: Model, weights: Weights, batch: Batch, hyper: Hyper) -> tuple[jax.Array, LossSums]:
-    """The mean over the valid decisions of
+def ppo_loss(
+    setup: GroupSetup, weights: Weights, states: calls.States, batch: Batch, hyper: Hyper
+) -> tuple[jax.Array, LossSums]:
+    """PPO's clipped objective (Schulman et al., 2017): the mean over the valid decisions of
 
         -min(r · A, clip(r, 1 - ε, 1 + ε) · A) + value_coef · ½ Σ_heads ((V - target) / scale)² - entropy_coef · H
 
-    where r is the action's probability now over its probability when it was taken.
+    where r is the action's probability now over its probability when it was taken. The signals' losses are added.
     """
     decision = batch.decision
-    distribution, value, _ = model.apply(
-        weights.replace(params=params), decision.obs, decision.mask, decision.memory, batch.reload
+    chex.assert_rank(batch.valid, 2)
+    chex.assert_equal_shape([batch.valid, batch.reload, batch.advantage, decision.choice.log_prob])
+    distribution, value, _, features = setup.model.apply_with_features(
+        weights, decision.obs, decision.mask, decision.memory, batch.reload
     )
+    chex.assert_equal_shape([value, batch.target])
     # Padding is zeroed before anything is squared or exponentiated, or it could put a NaN in the gradient.
     log_ratio = jnp.where(batch.valid, distribution.log_prob(decision.choice.action) - decision.choice.log_prob, 0)
     error = jnp.where(batch.valid[..., None], value - batch.target, 0) / value_scale(weights.value_moments)
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - hyper.clip, 1 + hyper.clip)
 
-    def total(term: jax.Array) -> jax.Array:
-        return jnp.where(batch.valid, term, 0).sum(dtype=jnp.float32)
-
-    sums = LossSums(
-        count=batch.valid.sum(dtype=jnp.float32),
-        policy_loss=total(-jnp.minimum(ratio * batch.advantage, clipped * batch.advantage)),
-        value_loss=total(0.5 * jnp.square(error).sum(-1)),
-        entropy=total(distribution.entropy()),
-        approx_kl=total(ratio - 1 - log_ratio),
-        clip_fraction=total(ratio != clipped),
+    terms = LossSums(
+        count=batch.valid,
+        policy_loss=-jnp.minimum(ratio * batch.advantage, clipped * batch.advantage),
+        value_loss=0.5 * jnp.square(error).sum(-1),
+        entropy=distribution.entropy(),
+        approx_kl=ratio - 1 - log_ratio,
+        clip_fraction=ratio != clipped,
+        signals=_signal_losses(setup, states, batch, (distribution, value, features)),
     )
+    sums = sum_each(jax.tree.map(lambda term: jnp.where(batch.valid, term, 0).astype(jnp.float32), terms))
     loss = sums.policy_loss + hyper.value_coef * sums.value_loss - hyper.entropy_coef * sums.entropy
-    return loss / jnp.maximum(sums.count, 1), sums
+    return sum(sums.signals.values(), loss) / jnp.maximum(sums.count, 1), sums
+
+
+def _signal_losses(
+    setup: GroupSetup, states: calls.States, batch: Batch, outputs: tuple[Distribution, jax.Array, jax.Array]
+) -> dict[str, jax.Array]:
+    if batch.transitions is None:
+        return {}
+    index, layout = without_padding(jnp.arange(batch.valid.size), batch.valid.ravel()), setup.model.group.actions
+    distribution, value, features, action = take(merge_axes((*outputs, batch.decision.choice.action), 2), index)
+    policy = PolicyOutputs(
+        [jnp.exp(branch) for branch in distribution.by_branch(layout)],
+        *distribution.gaussian(layout),
+        value.sum(-1),
+        distribution.log_prob(action),
+        distribution.entropy(),
+        features.astype(jnp.float32),
+    )
+    return {
+        name: calls.losses(signal, states[name], batch.transitions, policy).reshape(batch.valid.shape)
+        for name, signal in setup.with_loss.items()
+    }

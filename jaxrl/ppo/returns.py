@@ -1,17 +1,38 @@
 """λ-returns for each life's decisions, through waiting, death, truncation and the ends of the rollout."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Self
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.arrays.loops import short_scan
+from jaxrl.arrays.masking import where_slots
+from jaxrl.policy.model import Model
+from jaxrl.policy.network import OWN
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.open_decisions import OpenDecisions, prepend, take_decisions
-from jaxrl.ppo.team_credit import TeamOutlook, team_continuation
-from jaxrl.rollout.trajectory import GroupTrajectory
-from jaxrl.slots.events import WorldOutcome, where_slots
+from jaxrl.ppo.team_credit import TeamOutlook, team_continuation, team_outlook
+from jaxrl.rollout.open_decisions import OpenDecisions, prepend, take_decisions
+from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
+from jaxrl.signals.calls import Bonuses
+from jaxrl.slots.events import WorldOutcome
 from jaxrl.slots.lifecycle import of_own_team
+
+_Arrays = tuple[jax.Array, ...]
+
+
+class Carry(struct.PyTreeNode):
+    """What one rollout's returns leave unfinished. It belongs with the worlds, and restarts with them."""
+
+    open: dict[str, OpenDecisions]
+    team_estimate: jax.Array  # [world, team]
+
+    @classmethod
+    def empty(cls, models: Mapping[str, Model], worlds: int, num_teams: int) -> Self:
+        held = {name: OpenDecisions.none(model, worlds) for name, model in models.items()}
+        return cls(held, jnp.zeros((worlds, num_teams), jnp.float32))
 
 
 class Returns(struct.PyTreeNode):
@@ -29,36 +50,59 @@ class Returns(struct.PyTreeNode):
         return (self.target - self.value).sum(-1)
 
 
-def lambda_returns(
-    group: GroupTrajectory, carried: OpenDecisions, world: WorldOutcome, outlook: TeamOutlook, hyper: Hyper
-) -> tuple[Returns, OpenDecisions]:
-    """The targets, and the decisions to carry into the next rollout.
+def all_returns(
+    trajectory: Trajectory, carry: Carry, hypers: Mapping[str, Hyper], bonuses: Mapping[str, Bonuses] | None = None
+) -> tuple[dict[str, Returns], Carry]:
+    outlook = team_outlook(trajectory, carry.open, carry.team_estimate)
+    returns, held = {}, {}
+    for name, group in trajectory.groups.items():
+        extra = (bonuses or {}).get(name, {})
+        returns[name], held[name] = lambda_returns(
+            group, carry.open[name], trajectory.world, outlook, hypers[name], extra
+        )
+    return returns, Carry(held, outlook.estimate[-1])
 
-    For each of the two heads, a decision's target is all the reward up to its life's next decision, plus
+
+def lambda_returns(
+    group: GroupTrajectory,
+    carried: OpenDecisions,
+    world: WorldOutcome,
+    outlook: TeamOutlook,
+    hyper: Hyper,
+    bonuses: Bonuses,
+) -> tuple[Returns, OpenDecisions]:
+    """The targets of GAE (Schulman et al., 2016), and the decisions to carry into the next rollout.
+
+    A decision's bonuses count as its own reward. For each of the two heads, its target is all the reward up to its
+    life's next decision, plus
         γ · ((1 - λ) · value' + λ · target')   of that next decision,
         γ · value'                             if that one is itself still open, or opens the next rollout,
     or, where the return stops first, the tail that `_ticks` has added to the last reward.
     """
+    chex.assert_equal_shape([group.trained, group.presence.acting, group.outcome.reward, group.outcome.ended])
+    chex.assert_shape([group.decision.choice.value, group.final_value], (*group.trained.shape, 2))
+    chex.assert_shape([group.next_value, carried.earned], (*group.trained.shape[1:], 2))
     reward, stops = _ticks(group, world, team_continuation(outlook, world, hyper), hyper.gamma)
     decided = prepend(carried.held, group.presence.acting)
     trained = prepend(carried.trained, group.trained)
     ended = prepend(jnp.zeros_like(carried.held), group.outcome.ended)
     value = prepend(carried.decision.choice.value, group.decision.choice.value)
+    reward = prepend(carried.earned, reward)
+    for bonus in bonuses.values():
+        chex.assert_equal_shape([bonus, decided])
+        reward = reward.at[..., OWN].add(bonus)
 
-    def back(later: Any, now: Any) -> tuple[Any, Any]:
+    def back(later: _Arrays, now: _Arrays) -> tuple[_Arrays, _Arrays]:
         (future, stopped, settled), (reward, stops, decided, ended, value) = later, now
         earned = reward + jnp.where(stops, 0, future)
         stopped, settled = stopped | stops, settled | ended
         mixed = where_slots(settled, (1 - hyper.gae_lambda) * value + hyper.gae_lambda * earned, value)
-        return (where_slots(decided, hyper.gamma * mixed, earned), stopped, settled | decided), (
-            earned,
-            stopped,
-            settled,
-        )
+        earlier = where_slots(decided, hyper.gamma * mixed, earned), stopped, settled | decided
+        return earlier, (earned, stopped, settled)
 
-    end = (hyper.gamma * group.next_value, jnp.zeros_like(carried.stopped), group.next_presence.acting)
-    rows = (prepend(carried.earned, reward), prepend(carried.stopped, stops), decided, ended, value)
-    _, (target, stopped, settled) = jax.lax.scan(back, end, rows, reverse=True)
+    end: _Arrays = (hyper.gamma * group.next_value, jnp.zeros_like(carried.stopped), group.next_presence.acting)
+    rows = (reward, prepend(carried.stopped, stops), decided, ended, value)
+    _, (target, stopped, settled) = short_scan(back, end, rows, reverse=True)
 
     still_open = decided & ~settled
     held = still_open.any(0)
@@ -74,7 +118,7 @@ def lambda_returns(
 
 
 def _ticks(
-    group: GroupTrajectory, world: WorldOutcome, continuation: jax.Array, gamma: jax.Array
+    group: GroupTrajectory, world: WorldOutcome, continuation: jax.Array, gamma: chex.Numeric
 ) -> tuple[jax.Array, jax.Array]:
     """`[time, world, slot, 2]`: each tick's reward, and whether the return stops there, for both heads.
 

@@ -4,18 +4,19 @@ It is kept per team and not per slot, so a slot's next occupant does not inherit
 pass through the network. Teams may span groups, so this looks at all groups at once.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.arrays.loops import short_scan
 from jaxrl.policy.network import TEAM
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.open_decisions import OpenDecisions
+from jaxrl.rollout.open_decisions import OpenDecisions
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
 from jaxrl.slots.events import WorldOutcome
 from jaxrl.slots.lifecycle import team_sum
+
+_Arrays = tuple[jax.Array, ...]
 
 
 class TeamOutlook(struct.PyTreeNode):
@@ -33,12 +34,12 @@ def team_outlook(trajectory: Trajectory, carried: dict[str, OpenDecisions], last
     per_group = [_member_sums(group, carried[name], num_teams) for name, group in trajectory.groups.items()]
     total, members, deciding, final_total, truncated = jax.tree.map(lambda *parts: sum(parts), *per_group)
 
-    def hold(last: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
+    def hold(last: jax.Array, now: _Arrays) -> tuple[jax.Array, jax.Array]:
         total, members = now
         estimate = jnp.where(members > 0, total / jnp.maximum(members, 1), last)
         return estimate, estimate
 
-    _, estimate = jax.lax.scan(hold, last_estimate, (total, members))
+    _, estimate = short_scan(hold, last_estimate, (total, members))
     none_left = jnp.where(trajectory.world.team_cut, estimate[:-1], 0)
     final_value = jnp.where(truncated > 0, final_total / jnp.maximum(truncated, 1), none_left)
     return TeamOutlook(estimate[:-1], estimate[1:], deciding[1:] > 0, final_value)
@@ -54,7 +55,7 @@ def team_continuation(outlook: TeamOutlook, world: WorldOutcome, hyper: Hyper) -
     and γ · estimate after the rollout's last tick.
     """
 
-    def back(later: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
+    def back(later: jax.Array, now: tuple[TeamOutlook, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         outlook, reward, done = now
         mixed = hyper.gamma * ((1 - hyper.gae_lambda) * outlook.next_estimate + hyper.gae_lambda * later)
         continuation = jnp.where(done, hyper.gamma * outlook.final_value, jnp.where(outlook.next_decides, mixed, later))
@@ -62,7 +63,7 @@ def team_continuation(outlook: TeamOutlook, world: WorldOutcome, hyper: Hyper) -
 
     outlook = outlook.replace(next_decides=outlook.next_decides.at[-1].set(True))
     ticks = (outlook, world.team_reward, world.team_done)
-    return jax.lax.scan(back, outlook.next_estimate[-1], ticks, reverse=True)[1]
+    return short_scan(back, outlook.next_estimate[-1], ticks, reverse=True)[1]
 
 
 def _member_sums(group: GroupTrajectory, carried: OpenDecisions, num_teams: int) -> tuple[jax.Array, ...]:
@@ -71,7 +72,7 @@ def _member_sums(group: GroupTrajectory, carried: OpenDecisions, num_teams: int)
     def append(rows: jax.Array, row: jax.Array) -> jax.Array:
         return jnp.concatenate([rows, row[None]])
 
-    def track(state: Any, now: Any) -> tuple[Any, Any]:
+    def track(state: _Arrays, now: _Arrays) -> tuple[_Arrays, _Arrays]:
         (latest, known), (acting, value, ended) = state, now
         latest, known = jnp.where(acting, value, latest), known | acting
         return (latest, known & ~ended), (jnp.where(known, latest, 0), known)
@@ -80,8 +81,8 @@ def _member_sums(group: GroupTrajectory, carried: OpenDecisions, num_teams: int)
     team = append(group.presence.team, group.next_presence.team)
     value = append(group.decision.choice.value, group.next_value)[..., TEAM]
     ended = append(group.outcome.ended, jnp.zeros_like(carried.held))
-    start = (carried.decision.choice.value[..., TEAM], carried.held)
-    _, (latest, known) = jax.lax.scan(track, start, (acting, value, ended))
+    start: _Arrays = (carried.decision.choice.value[..., TEAM], carried.held)
+    _, (latest, known) = short_scan(track, start, (acting, value, ended))
     final = (group.final_value[..., TEAM], group.outcome.truncated)
     return (
         *(team_sum(part, team, num_teams) for part in (latest, known, acting)),

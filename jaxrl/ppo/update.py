@@ -1,32 +1,31 @@
 """One group's update: epochs of minibatches over its packed rows, and its running statistics."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
-from jaxrl.config.schema import PPOConfig
-from jaxrl.policy.model import Model, Weights, with_value_moments
+from jaxrl.arrays.loops import at_most, wide_while
+from jaxrl.arrays.moments import Moments
+from jaxrl.arrays.packed import chunk_size, fold_flagged, merge_axes, take
+from jaxrl.policy.model import Model, Params, with_value_moments
 from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.learner import GroupSetup, Learner, SignalState
 from jaxrl.ppo.loss import Batch, LossSums, ppo_loss
-from jaxrl.ppo.open_decisions import take_decisions
-from jaxrl.ppo.optimizer import OptimizerState, descend
-from jaxrl.ppo.packing import Rows, minibatch, minibatch_count, pack, shuffle
+from jaxrl.ppo.optimizer import apply_gradients
+from jaxrl.ppo.packing import PackedRows, minibatch, minibatch_count, shuffle
 from jaxrl.ppo.returns import Returns
-from jaxrl.rollout.trajectory import Decision, GroupTrajectory
-from jaxrl.slots import across
-from jaxrl.slots.moments import Moments
-from jaxrl.slots.packed import chunk_size, fold_flagged, merge_axes, take
+from jaxrl.rollout.open_decisions import OpenDecisions, take_decisions
+from jaxrl.rollout.trajectory import GroupTrajectory
+from jaxrl.runtime import collectives
+from jaxrl.runtime.backend import backend
+from jaxrl.signals.calls import trained_part, with_trained_part
+from jaxrl.signals.transitions import Experience
 
 KL_MARGIN = 1.5
 _MOST_FLOATS = 1 << 25  # of observations at once: images are four times larger as floats than in the buffer
-
-
-class Learner(struct.PyTreeNode):
-    weights: Weights
-    optimizer: OptimizerState
 
 
 class StepSums(struct.PyTreeNode):
@@ -38,39 +37,39 @@ class StepSums(struct.PyTreeNode):
     skipped: jax.Array  # not finite
 
 
+_Loop = tuple[jax.Array, Learner, StepSums]
+
+
 def update(
-    model: Model,
-    config: PPOConfig,
+    setup: GroupSetup,
     learner: Learner,
     group: GroupTrajectory,
-    carried: Decision,
+    carried: OpenDecisions,
     returns: Returns,
+    rows: PackedRows,
     hyper: Hyper,
     key: jax.Array,
 ) -> tuple[Learner, StepSums]:
     """With no ready decision, the weights and the optimiser stay exactly as they are."""
-    weights = learner.weights
+    model, weights = setup.model, learner.weights
     if model.config.normalize_values:
         targets = Moments.of(returns.target, returns.ready).pooled()
         weights = with_value_moments(weights, weights.value_moments.merge(targets))
-    rows = pack(returns.ready, returns.decided, returns.ended, row_length(model, config))
     advantage, target = standardize(returns.advantage, returns.ready).ravel(), merge_axes(returns.target, 3)
+    experience = Experience(model.group, group, carried) if setup.with_loss else None
 
-    def gather(part: Rows) -> Batch:
-        decision = take_decisions(carried, group.decision, part.index)
-        return Batch(
-            decision, jnp.where(part.valid, advantage[part.index], 0), target[part.index], part.valid, part.reload
-        )
+    def gather(part: PackedRows) -> Batch:
+        index, valid = part.index, part.valid
+        decision = take_decisions(carried.decision, group.decision, index)
+        transitions = experience.take(index.ravel(), valid.ravel()) if experience else None
+        return Batch(decision, jnp.where(valid, advantage[index], 0), target[index], valid, part.reload, transitions)
 
-    learner, sums = _run_epochs(model, config, Learner(weights, learner.optimizer), rows, gather, hyper, key)
+    most = setup.ppo.epochs * -(-group.trained.size * collectives.device_count() // setup.ppo.minibatch_size)
+    with jax.named_scope("gradient_steps"), at_most(most):
+        learner, sums = _run_epochs(setup, learner.replace(weights=weights), rows, gather, hyper, key)
     # Only now: the replay has to see observations scaled as they were when acting.
     weights = learner.weights.replace(obs_moments=_observe(model, learner.weights.obs_moments, group))
     return learner.replace(weights=weights), sums
-
-
-def row_length(model: Model, config: PPOConfig) -> int:
-    """Without memory there is no reason to keep neighbouring decisions together."""
-    return config.sequence_length if model.is_recurrent else 1
 
 
 def standardize(advantage: jax.Array, ready: jax.Array) -> jax.Array:
@@ -82,56 +81,72 @@ def standardize(advantage: jax.Array, ready: jax.Array) -> jax.Array:
 
 
 def _run_epochs(
-    model: Model,
-    config: PPOConfig,
+    setup: GroupSetup,
     learner: Learner,
-    rows: Rows,
-    gather: Callable[[Rows], Batch],
+    rows: PackedRows,
+    gather: Callable[[PackedRows], Batch],
     hyper: Hyper,
     key: jax.Array,
 ) -> tuple[Learner, StepSums]:
     """One loop with a traced bound, so that it compiles once and runs only over the filled rows."""
-    count, length = rows.index.shape
-    size = min(max(config.minibatch_size // (length * across.device_count()), 1), count)
+    (count, length), epochs = rows.index.shape, setup.ppo.epochs
+    size = min(max(setup.ppo.minibatch_size // (length * collectives.device_count()), 1), count)
     minibatches = minibatch_count(rows, size)
-    orders = jax.vmap(shuffle, (None, 0))(rows, jax.random.split(across.own_key(key), config.epochs))
+    orders = jax.vmap(shuffle, (None, 0))(rows, jax.random.split(collectives.own_key(key), epochs))
 
-    def step(state: Any) -> Any:
+    def step(state: _Loop) -> _Loop:
         number, learner, totals = state
         batch = gather(minibatch(rows, orders[number // minibatches], number % minibatches, minibatches, size))
-        learner, sums, drifted = gradient_step(model, config, learner, batch, hyper)
-        return (
-            jnp.where(drifted, config.epochs * minibatches, number + 1),
-            learner,
-            jax.tree.map(jnp.add, totals, sums),
-        )
+        learner, sums, drifted = gradient_step(setup, learner, batch, hyper)
+        return jnp.where(drifted, epochs * minibatches, number + 1), learner, jax.tree.map(jnp.add, totals, sums)
 
     zero = jnp.zeros((), jnp.float32)
-    start = (jnp.zeros((), jnp.int32), learner, StepSums(LossSums(*[zero] * 6), zero, zero, zero))
-    _, learner, totals = jax.lax.while_loop(lambda state: state[0] < config.epochs * minibatches, step, start)
+    totals = StepSums(
+        LossSums(zero, zero, zero, zero, zero, zero, dict.fromkeys(setup.with_loss, zero)), zero, zero, zero
+    )
+    _, learner, totals = wide_while(
+        lambda state: state[0] < epochs * minibatches, step, (jnp.int32(0), learner, totals)
+    )
     return learner, totals
 
 
 def gradient_step(
-    model: Model, config: PPOConfig, learner: Learner, batch: Batch, hyper: Hyper
+    setup: GroupSetup, learner: Learner, batch: Batch, hyper: Hyper
 ) -> tuple[Learner, StepSums, jax.Array]:
     """Also says whether the policy has drifted past the target KL, in which case no step is taken."""
-    weights = learner.weights
-    (loss, sums), grads = jax.value_and_grad(ppo_loss, has_aux=True)(weights.params, model, weights, batch, hyper)
-    (loss, grads), sums = across.weighted_mean((loss, grads), sums.count, sums)
+    weights, states = learner.weights, learner.signal_states
+
+    def loss_of(params: Params, of_signals: dict[str, list[jax.Array]]) -> tuple[jax.Array, LossSums]:
+        trained = {name: with_trained_part(states[name], arrays) for name, arrays in of_signals.items()}
+        return ppo_loss(setup, weights.replace(params=params), trained, batch, hyper)
+
+    of_signals = {name: trained_part(states[name]) for name in setup.with_loss}
+    (loss, sums), grads = jax.value_and_grad(loss_of, (0, 1), has_aux=True)(weights.params, of_signals)
+    (loss, grads), sums = collectives.weighted_mean((loss, grads), sums.count, sums)
     drifted = sums.approx_kl > KL_MARGIN * hyper.target_kl * jnp.maximum(sums.count, 1)
     wanted = (sums.count > 0) & ~drifted
-    params, optimizer, norm = descend(
-        config.optimizer, weights.params, learner.optimizer, grads, hyper, wanted & jnp.isfinite(loss)
+    roles = setup.model.roles if setup.ppo.optimizer == "muon" else None
+    finite, signals = jnp.isfinite(loss), dict(learner.signals)
+    for arrays in filter(None, grads[1].values()):  # all take the step, or none does
+        finite &= jnp.isfinite(optax.tree.norm(arrays))
+    params, optimizer, norm = apply_gradients(
+        weights.params, learner.optimizer, grads[0], hyper, wanted & finite, roles
     )
-    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    finite &= jnp.isfinite(norm)
+    for name in filter(of_signals.get, of_signals):
+        rate = setup.signals[name].learning_rate
+        settings = hyper if rate is None else hyper.replace(learning_rate=rate)
+        arrays, moments, _ = apply_gradients(
+            of_signals[name], signals[name].optimizer, grads[1][name], settings, wanted & finite
+        )
+        signals[name] = SignalState(with_trained_part(states[name], arrays), moments)
     report = StepSums(
         loss=jax.tree.map(lambda total: jnp.where(finite, total, 0), sums),
         grad_norm=jnp.where(wanted & finite, norm, 0),
         taken=(wanted & finite).astype(jnp.float32),
         skipped=(wanted & ~finite).astype(jnp.float32),
     )
-    return Learner(weights.replace(params=params), optimizer), report, drifted
+    return Learner(weights.replace(params=params), optimizer, signals), report, drifted
 
 
 def _observe(model: Model, moments: dict[str, Moments], group: GroupTrajectory) -> dict[str, Moments]:
@@ -144,6 +159,10 @@ def _observe(model: Model, moments: dict[str, Moments], group: GroupTrajectory) 
         return {name: moments[name].merge(seen[name]) for name in moments}
 
     fits = _MOST_FLOATS // max(sum(part.size // flags.size for part in obs.values()), 1) + 1
-    unweighted = {name: own.replace(count=jnp.zeros_like(own.count)) for name, own in moments.items()}
-    new = fold_flagged(merge, unweighted, flags, min(chunk_size(flags.size, smallest_on_cpu=1024), fits))
+    unweighted = {name: part.replace(count=jnp.zeros_like(part.count)) for name, part in moments.items()}
+    if backend().is_accelerator and flags.size <= fits:  # one pass over all costs less than a loop's waits
+        new = {name: model.inputs[name].observe(obs[name], flags) for name in moments}
+        new = {name: unweighted[name].merge(new[name]) for name in moments}
+    else:
+        new = fold_flagged(merge, unweighted, flags, min(chunk_size(flags.size, smallest_on_cpu=1024), fits))
     return {name: moments[name].merge(new[name].pooled()) for name in moments}

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxrl.arrays.masking import where_slots
+from jaxrl.arrays.packed import chunk_size, map_flagged, merge_axes
 from jaxrl.policy.distribution import Distribution
-from jaxrl.policy.model import Model
-from jaxrl.policy.network import Memory
+from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.network import MemoryState
 from jaxrl.rollout.trajectory import Choice, Decision
-from jaxrl.slots.events import Obs, View, where_slots
-from jaxrl.slots.packed import chunk_size, map_flagged, merge_axes
+from jaxrl.runtime.backend import backend
+from jaxrl.slots.events import Obs, View
 from jaxrl.slots.spec import WorldSpec
 
 T = TypeVar("T")
@@ -34,14 +36,14 @@ def rollout_keys(key: jax.Array, spec: WorldSpec, length: int, worlds: int) -> t
 
 
 def decide(
-    model: Model, weights: Any, view: View, acting: jax.Array, memory: Memory, keys: jax.Array | None
-) -> tuple[Decision, Memory]:
+    model: Model, weights: Weights, view: View, acting: jax.Array, memory: MemoryState, keys: jax.Array | None
+) -> tuple[Decision, MemoryState]:
     """Decide for the `acting` slots; the others keep their memory. Arrays lead with `[world, slot]`.
 
     With no `keys`, the most likely action is taken.
     """
 
-    def choose(inputs: tuple[Any, ...]) -> tuple[Choice, Memory]:
+    def choose(inputs: tuple[Obs, jax.Array, MemoryState, jax.Array | None]) -> tuple[Choice, MemoryState]:
         obs, mask, memory, keys = inputs
         distribution, value, memory = model.apply(weights, obs, mask, memory)
         action = distribution.mode() if keys is None else jax.vmap(Distribution.sample)(distribution, keys)
@@ -52,10 +54,10 @@ def decide(
     return Decision(view.obs, view.mask, memory, choice), next_memory
 
 
-def bootstrap(model: Model, weights: Any, obs: Obs, wanted: jax.Array, memory: Memory) -> jax.Array:
+def bootstrap(model: Model, weights: Weights, obs: Obs, wanted: jax.Array, memory: MemoryState) -> jax.Array:
     """`[world, slot, 2]`: the values of `obs` where they are `wanted`, and 0 elsewhere."""
 
-    def value(inputs: tuple[Obs, Memory]) -> jax.Array:
+    def value(inputs: tuple[Obs, MemoryState]) -> jax.Array:
         obs, memory = inputs
         unmasked = jnp.ones((len(memory.actor), model.group.actions.mask_width), bool)
         return model.apply(weights, obs, unmasked, memory)[1]
@@ -69,5 +71,6 @@ def forget(memory: T, ended: jax.Array) -> T:
 
 
 def _over_slots(function: Callable[[Any], T], inputs: Any, outputs: T, flags: jax.Array) -> T:
-    flat = map_flagged(function, merge_axes(inputs, 2), merge_axes(outputs, 2), flags.ravel(), chunk_size(flags.size))
+    size = flags.size if flags.shape[-1] <= backend().dense_capacity else chunk_size(flags.size)
+    flat = map_flagged(function, merge_axes(inputs, 2), merge_axes(outputs, 2), flags.ravel(), size)
     return jax.tree.map(lambda result, like: result.reshape(like.shape), flat, outputs)

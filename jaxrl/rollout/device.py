@@ -1,54 +1,78 @@
 """The device collector: a whole rollout of JAX worlds as one `scan`."""
 
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
+import chex
 import jax
-from flax import struct
+import jax.numpy as jnp
 
-from jaxrl.envs.jax_worlds import JaxWorlds, WorldsState
+from jaxrl.arrays.loops import wide_scan
+from jaxrl.arrays.masking import where_slots
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.rollout.acting import forget, rollout_keys
+from jaxrl.rollout.collector import PLAIN, Collector, Conditions, Feed, PlayState
 from jaxrl.rollout.players import Players, Question, SlotMemory
-from jaxrl.rollout.rivals import Matchup, draw_matchups
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
-from jaxrl.slots.events import Tick, View, where_slots
+from jaxrl.runtime import collectives
+from jaxrl.selfplay.opponents import Matchup, draw_matchups
+from jaxrl.slots.events import Tick, View
 from jaxrl.slots.faults import Faults, policy_flags
 
-
-class PlayState(struct.PyTreeNode):
-    """The worlds, and what their agents remember, between two rollouts."""
-
-    worlds: WorldsState
-    memories: dict[str, SlotMemory]
-    matchup: Matchup | None
+_Draws = tuple[tuple[jax.Array, dict[str, jax.Array]], Matchup | None]  # keys of worlds and actions; new matchups
 
 
-def start(worlds: JaxWorlds, players: Players, key: jax.Array, lessons: Any = None) -> tuple[PlayState, Faults]:
-    state, flags = worlds.reset(key, worlds.count, lessons)
-    play = PlayState(state, players.blank_memories(worlds.count), _matchups(players, key, (worlds.count,)))
-    return play, Faults.of(jax.tree.map(lambda array: array[None], (flags, state.ticks)))
+class DeviceCollector(Collector):
+    worlds: JaxWorlds  # those of one device
+    is_compiled = True
 
+    def reset(self, players: Players, key: jax.Array, conditions: Conditions = PLAIN) -> tuple[PlayState, Faults]:
+        key, count = collectives.own_key(key), self.worlds.count
+        state, flags = self.worlds.reset(key, count, conditions.lessons)
+        play = PlayState(state, players.blank_memories(count), _matchups(players, key, (count,)))
+        return play, Faults.of(jax.tree.map(lambda array: array[None], (flags, state.ticks)))
 
-def collect(
-    worlds: JaxWorlds, players: Players, state: PlayState, key: jax.Array, length: int
-) -> tuple[PlayState, Trajectory, Faults]:
-    """Play `length` ticks of every world."""
+    def collect(
+        self, state: PlayState | None, players: Players, key: jax.Array, feed: Feed = PLAIN
+    ) -> tuple[PlayState, Trajectory, Faults]:
+        assert state is not None and isinstance(feed, Conditions)
+        if feed.lessons is not None:
+            state = state.replace(worlds=state.worlds.with_lessons(feed.lessons))
+        players = replace(players, opponents=feed.opponents or players.opponents)
+        key, shape = collectives.own_key(key), (self.length, self.worlds.count)
+        draws = rollout_keys(key, self.worlds.spec, *shape), _matchups(players, key, shape)
+        with jax.named_scope("ticks"):
+            state, (rows, world, matchups, checks) = wide_scan(partial(self._tick, players), state, draws)
+        views, groups = state.worlds.views, {}
+        asked = {name: Question(view.obs, view.presence.acting, view.presence.team) for name, view in views.items()}
+        for name, value in players.values(asked, state.memories).items():
+            obs = views[name].obs if self.keeps_next_obs else None
+            groups[name] = GroupTrajectory(
+                **rows[name], next_presence=views[name].presence, next_value=value, next_obs=obs
+            )
+        trajectory, layout = Trajectory(groups, world, matchups), self.layout
+        if layout.each * layout.size > layout.worlds:
+            real = collectives.device_number() * layout.each + jnp.arange(layout.each) < layout.worlds
+            trajectory = trajectory.without_padding(real)
+        return state, trajectory, Faults.of(*checks)
 
-    def tick(state: PlayState, luck: Any) -> tuple[PlayState, Any]:
-        (worlds_key, action_keys), next_matchup = luck
+    def _tick(self, players: Players, state: PlayState, draws: _Draws) -> tuple[PlayState, chex.ArrayTree]:
+        (worlds_key, action_keys), next_matchup = draws
         views = state.worlds.views
         decisions, memories = players.decide(views, state.memories, action_keys, state.matchup)
         actions = {name: decision.choice.action for name, decision in decisions.items()}
-        after, result, of_outcome, of_views = worlds.step(worlds_key, state.worlds, actions)
+        after, result, of_outcome, of_views = self.worlds.step(worlds_key, state.worlds, actions)
         final_values, rows = _final_values(players, views, result, memories), {}
         for name, view in views.items():
             choice, outcome = decisions[name].choice, result.outcomes[name]
             rows[name] = {
                 "presence": view.presence,
-                "decision": decisions[name],
+                "decision": decisions[name].for_storing(players.models[name]),
                 "trained": players.trained(name, view.presence, state.matchup),
                 "unblocked": view.unblocked,
                 "outcome": outcome,
                 "final_value": final_values[name],
+                "final_obs": result.final_obs[name] if self.keeps_next_obs else None,
             }
             memories[name] = forget(memories[name], outcome.ended)
             of_outcome |= policy_flags(name, choice.log_prob, choice.value)
@@ -56,19 +80,9 @@ def collect(
         matchup = where_slots(result.world.done, next_matchup, state.matchup)
         return PlayState(after, memories, matchup), (rows, result.world, state.matchup, checks)
 
-    luck = rollout_keys(key, worlds.spec, length, worlds.count), _matchups(players, key, (length, worlds.count))
-    state, (rows, world, matchups, checks) = jax.lax.scan(tick, state, luck)
-    views = state.worlds.views
-    asked = {name: Question(view.obs, view.presence.acting, view.presence.team) for name, view in views.items()}
-    groups = {
-        name: GroupTrajectory(**rows[name], next_presence=views[name].presence, next_value=value)
-        for name, value in players.values(asked, state.memories).items()
-    }
-    return state, Trajectory(groups, world, matchups), Faults.of(*checks)
-
 
 def _matchups(players: Players, key: jax.Array, shape: tuple[int, ...]) -> Matchup | None:
-    return draw_matchups(key, players.rivals, players.spec.num_teams, shape)
+    return draw_matchups(key, players.opponents, players.spec.num_teams, shape)
 
 
 def _final_values(

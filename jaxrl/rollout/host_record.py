@@ -5,43 +5,50 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.arrays.resizing import grown
 from jaxrl.envs.host.exchange import Exchange
 from jaxrl.slots.events import VOID, Presence, WorldOutcome
-from jaxrl.slots.growth import grown
 
 
 class Record:
-    def __init__(self, length: int) -> None:
-        self._length = length
+    def __init__(self, length: int, keeps_final_obs: bool) -> None:
+        self._length, self._keeps_final_obs = length, keeps_final_obs
         self._rows: dict[str, Any] = {}
 
     def fit(self, exchange: Exchange) -> None:
         """Follow a new exchange, keeping what has been recorded."""
-        tick = exchange.tick
+        self._tick = tick = exchange.tick
         sources = {
             "views": {name: (view.presence, view.unblocked) for name, view in tick.views.items()},
             "outcomes": (tick.outcomes, tick.world),
         }
         values = {name: np.zeros((*outcome.reward.shape, 2), np.float32) for name, outcome in tick.outcomes.items()}
-        types = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct((self._length, *a.shape), a.dtype), sources | {"final": values}
-        )
+        finals = {"final": values, "final_obs": tick.final_obs if self._keeps_final_obs else {}}
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct((self._length, *a.shape), a.dtype), sources | finals)
         self._rows = grown(self._rows, types)
         # Flattened once, because walking the trees on every tick would cost more than the copies.
         self._copies = {
-            key: list(zip(jax.tree.leaves(self._rows[key]), jax.tree.leaves(own), strict=True))
-            for key, own in sources.items()
+            key: list(zip(jax.tree.leaves(self._rows[key]), jax.tree.leaves(source), strict=True))
+            for key, source in sources.items()
         }
 
     def note_views(self, time: int, worlds: slice) -> None:
         self._copy("views", time, worlds)
+        for name, parts in self._rows["final_obs"].items():  # should the worker die, these are its lives' last
+            for part, rows in parts.items():
+                rows[time, worlds] = self._tick.views[name].obs[part][worlds]
 
-    def note_outcomes(self, time: int, worlds: slice) -> None:
+    def note_outcomes(self, time: int, worlds: slice, lost: list[int]) -> None:
         self._copy("outcomes", time, worlds)
+        for name, parts in self._rows["final_obs"].items():
+            truncated = np.zeros_like(self._tick.outcomes[name].truncated)
+            truncated[worlds], truncated[lost] = self._tick.outcomes[name].truncated[worlds], False
+            for part, rows in parts.items():
+                rows[time, truncated] = self._tick.final_obs[name][part][truncated]
 
     def note_final_values(self, time: int, worlds: slice, values: dict[str, jax.Array]) -> None:
-        for name, own in values.items():
-            self._rows["final"][name][time, worlds] = own
+        for name, final in values.items():
+            self._rows["final"][name][time, worlds] = final
 
     def presence(self, name: str, time: int, worlds: slice) -> Presence:
         return jax.tree.map(lambda array: array[time, worlds], self._rows["views"][name][0])
@@ -73,6 +80,7 @@ class Record:
                 "unblocked": unblocked,
                 "outcome": outcomes[name],
                 "final_value": rows["final"][name],
+                "final_obs": rows["final_obs"].get(name),
             }
             for name, (presence, unblocked) in rows["views"].items()
         }

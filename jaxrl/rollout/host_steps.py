@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.arrays.masking import where_slots
 from jaxrl.rollout.acting import rollout_keys
 from jaxrl.rollout.players import Players, Question, SlotMemory
-from jaxrl.rollout.rivals import Matchup, Rivals, draw_matchups
 from jaxrl.rollout.trajectory import Decision
-from jaxrl.slots.events import View, where_slots
+from jaxrl.selfplay.opponents import Matchup, Opponents, draw_matchups
+from jaxrl.slots.events import View
 
 
 class Stored(struct.PyTreeNode):
@@ -27,49 +28,52 @@ class HostSteps:
     """Built anew whenever the worlds grow. Of `players` it keeps the models; the arrays come with each call."""
 
     def __init__(self, players: Players, length: int, worlds: int) -> None:
-        self._players, self._length, self._worlds = replace(players, weights={}, rivals=None), length, worlds
-        self.luck = jax.jit(self._luck)
+        self._players, self._length, self._worlds = replace(players, weights={}, opponents=None), length, worlds
+        self.draw = jax.jit(self._draw)
         self.act = jax.jit(self._act, donate_argnums=0)
         self.values = jax.jit(self._values)
 
     def blank(self) -> dict[str, Stored]:
         blank = {}
         for name, memory in self._players.blank_memories(self._worlds).items():
-            batch = memory.rival.shape[:2]
-            decisions = Decision.zeros(self._players.models[name], (self._length, *batch))
+            batch = memory.opponent_state.shape[:2]
+            model = self._players.models[name]
+            decisions = Decision.zeros(model, (self._length, *batch)).for_storing(model)
             blank[name] = Stored(memory, jnp.zeros((*batch, 2), jnp.float32), decisions)
         return blank
 
-    def _luck(self, key: jax.Array, rivals: Rivals | None) -> tuple[dict[str, jax.Array], Matchup | None]:
+    def _draw(self, key: jax.Array, opponents: Opponents | None) -> tuple[dict[str, jax.Array], Matchup | None]:
         """The actions' keys, as plain integers, which are quicker to pass; and a matchup for each possible reset."""
         spec = self._players.spec
         keys = jax.tree.map(jax.random.key_data, rollout_keys(key, spec, self._length, self._worlds)[1])
-        return keys, draw_matchups(key, rivals, spec.num_teams, (self._length + 1, self._worlds))
+        return keys, draw_matchups(key, opponents, spec.num_teams, (self._length + 1, self._worlds))
 
     def _act(
         self, stored: dict[str, Stored], held: tuple[Any, ...], views: dict[str, View], matchup: Any, place: Any
     ) -> tuple[dict[str, Stored], dict[str, list[jax.Array]]]:
-        """The one call of a tick. `held` is the weights, the rivals and the keys, which last for a rollout.
+        """The one call of a tick. `held` is the weights, the opponents and the keys, which last for a rollout.
 
         Returns the leaves of each group's actions, as the environments take them.
         """
-        (weights, rivals, keys), (time, first) = held, place
+        (weights, opponents, keys), (time, first) = held, place
         views, memories, latest, draws = dict(views), {}, {}, {}
         for name, view in views.items():
-            own, acting = stored[name], view.presence.acting
+            group, acting = stored[name], view.presence.acting
             views[name] = view.replace(obs=where_slots(acting, view.obs, 0), mask=view.mask | ~acting[..., None])
-            *kept, own_keys = _rows((own.memory, own.latest_value, keys[name][time]), first, len(acting))
+            *kept, own_keys = _rows((group.memory, group.latest_value, keys[name][time]), first, len(acting))
             memories[name], latest[name] = where_slots(view.presence.alive & ~view.presence.born, kept, 0)
             draws[name] = jax.random.wrap_key_data(own_keys)
-        players = replace(self._players, weights=weights, rivals=rivals)
+        players = replace(self._players, weights=weights, opponents=opponents)
         decisions, memories = players.decide(views, memories, draws, matchup)
         stored, actions = dict(stored), {}
         for name, decision in decisions.items():
-            own, value = stored[name], where_slots(views[name].presence.acting, decision.choice.value, latest[name])
+            group, value = stored[name], where_slots(views[name].presence.acting, decision.choice.value, latest[name])
             stored[name] = Stored(
-                memory=jax.tree.map(partial(_put, start=[first]), own.memory, memories[name]),
-                latest_value=_put(own.latest_value, value, [first]),
-                decisions=jax.tree.map(partial(_put, start=[time, first]), own.decisions, decision),
+                memory=jax.tree.map(partial(_put, start=[first]), group.memory, memories[name]),
+                latest_value=_put(group.latest_value, value, [first]),
+                decisions=jax.tree.map(
+                    partial(_put, start=[time, first]), group.decisions, decision.for_storing(players.models[name])
+                ),
             )
             actions[name] = jax.tree.leaves(players.models[name].group.actions.for_env(decision.choice.action))
         return stored, actions

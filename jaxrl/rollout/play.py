@@ -1,65 +1,49 @@
 """Playing without learning, as evaluation and `check` do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import count as counter
-from typing import Any
+from itertools import count
 
 import jax
 
-from jaxrl.config.runtime import jit_for_once
-from jaxrl.envs.host.worlds import HostWorlds
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.rollout import device
-from jaxrl.rollout.host import HostCollector
-from jaxrl.rollout.players import Players
-from jaxrl.rollout.tally import Tally, count
+from jaxrl.arrays.resizing import grown
+from jaxrl.envs.worlds import Worlds
+from jaxrl.policy.model import Weights
+from jaxrl.rollout.collector import EVALUATION_STREAM, Conditions, Feed, PlayersFor, PlayState
+from jaxrl.rollout.episode_stats import EpisodeStats, accumulate
+from jaxrl.rollout.factory import collector_for
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots.faults import raise_first
-from jaxrl.slots.growth import grown
-from jaxrl.slots.spec import WorldSpec
+from jaxrl.runtime.devices import jit_for_once
+from jaxrl.slots.faults import Faults, raise_first
 
-TRAINING_STREAM, _STREAM = 0, 1  # of seeds, so that these are other worlds than training met
-
-
-def play(
-    worlds: JaxWorlds | HostWorlds, players_for: Callable[[WorldSpec], Players], seed: int, length: int
-) -> Iterator[tuple[Trajectory, Tally]]:
-    """Rollouts of `length` ticks without end, each with its tally after every tick. The last lessons apply."""
-    key = jax.random.fold_in(jax.random.key(seed), _STREAM)
-    if isinstance(worlds, HostWorlds):
-        worlds.start([seed, _STREAM])
-        return _on_host(worlds, HostCollector(worlds, length), players_for, key)
-    return _on_device(worlds, players_for(worlds.spec), key, length)
+_Carry = tuple[PlayState | None, EpisodeStats, jax.Array]
 
 
-def _on_device(worlds: JaxWorlds, players: Players, key: jax.Array, length: int) -> Iterator[tuple[Trajectory, Tally]]:
+def play(worlds: Worlds, players_for: PlayersFor, seed: int, length: int) -> Iterator[tuple[Trajectory, EpisodeStats]]:
+    """Rollouts of `length` ticks without end, each with its statistics after every tick. The last lessons apply."""
+    collector, players = collector_for(worlds, length), players_for(worlds.spec)
+    root, conditions = jax.random.fold_in(jax.random.key(seed), EVALUATION_STREAM), Conditions(None, players.opponents)
+
     @jax.jit
-    def rollout(weights: Any, rivals: Any, state: device.PlayState, tally: Tally, key: jax.Array) -> tuple:
-        key, play_key = jax.random.split(key)
-        traced = replace(players, weights=weights, rivals=rivals)
-        state, trajectory, faults = device.collect(worlds, traced, state, play_key, length)
-        tally, sums = count(tally, trajectory)
-        return (state, tally, key), (trajectory, sums), faults
+    def rollout(
+        weights: Mapping[str, Weights], carry: _Carry, feed: Feed
+    ) -> tuple[_Carry, Trajectory, EpisodeStats, Faults]:
+        state, stats, key = carry
+        key, now = jax.random.split(key)
+        state, trajectory, faults = collector.collect(state, replace(players, weights=weights), now, feed)
+        stats, sums = accumulate(stats, trajectory)
+        return (state, stats, key), trajectory, sums, faults
 
-    state, faults = jit_for_once(partial(device.start, worlds, players))(jax.random.fold_in(key, 2))
+    collector.open([seed, EVALUATION_STREAM], conditions)
+    state, faults = jit_for_once(partial(collector.reset, players))(jax.random.fold_in(root, 2), conditions)
     raise_first(faults)
-    carry = (state, Tally.zeros(worlds.spec, worlds.count), key)
-    while True:
-        carry, played, faults = rollout(players.weights, players.rivals, *carry)
-        raise_first(faults)
-        yield played
-
-
-def _on_host(
-    worlds: HostWorlds, collector: HostCollector, players_for: Callable[[WorldSpec], Players], key: jax.Array
-) -> Iterator[tuple[Trajectory, Tally]]:
-    tally, spec = None, None
-    for number in counter():
-        trajectory = collector.collect(players_for, jax.random.fold_in(key, number))
+    stats, spec, key = None, None, root
+    for number in count():
+        feed = collector.prepare(players_for, jax.random.fold_in(root, number), conditions)
         if spec is not worlds.spec:
             spec = worlds.spec
-            tally = grown(tally, jax.eval_shape(partial(Tally.zeros, spec, worlds.count)))
-        tally, sums = jax.jit(count)(tally, trajectory)
+            stats = grown(stats, jax.eval_shape(partial(EpisodeStats.zeros, spec, worlds.count)))
+        (state, stats, key), trajectory, sums, faults = rollout(players.weights, (state, stats, key), feed)
+        raise_first(faults)
         yield trajectory, sums

@@ -9,21 +9,24 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.arrays.masking import where_slots
 from jaxrl.policy import teammates
 from jaxrl.policy.model import Model, RandomModel, Weights
-from jaxrl.policy.network import Memory
+from jaxrl.policy.network import MemoryState
 from jaxrl.rollout.acting import bootstrap, decide
-from jaxrl.rollout.rivals import Matchup, Rivals, rivals_act
 from jaxrl.rollout.trajectory import Decision
-from jaxrl.slots.events import Obs, View, where_slots
+from jaxrl.selfplay.opponents import Matchup, Opponents, opponents_act
+from jaxrl.slots.events import Obs, Presence, View
 from jaxrl.slots.spec import WorldSpec
+
+_NO_WEIGHTS: Any = None  # for a group that plays at random
 
 
 class SlotMemory(struct.PyTreeNode):
     """All that a life carries from tick to tick. It is zero at birth, and what is not needed has width 0."""
 
-    policy: Memory
-    rival: jax.Array  # a frozen opponent's own, whose network may be another
+    policy: MemoryState
+    opponent_state: jax.Array  # a frozen opponent's own, whose network may be another
     seen: jax.Array  # the observation of its latest decision, for its team-mates' critics
 
 
@@ -31,56 +34,67 @@ class Question(struct.PyTreeNode):
     """Observations whose values are `wanted`."""
 
     obs: Obs
-    wanted: Any
-    team: Any
+    wanted: jax.Array
+    team: jax.Array
 
 
 @dataclass(frozen=True)
 class Players:
-    """Groups without `weights` play at random. `rival_models` fit the weights in the pool of `rivals`."""
+    """Groups without `weights` play at random. `opponent_models` fit the weights in the pool of `opponents`."""
 
     spec: WorldSpec
     models: Mapping[str, Model]
     weights: Mapping[str, Weights] = field(default_factory=dict)
-    rival_models: Mapping[str, Model] = field(default_factory=dict)
-    rivals: Rivals | None = None
+    opponent_models: Mapping[str, Model] = field(default_factory=dict)
+    opponents: Opponents | None = None
     deterministic: bool = False
 
     def blank_memories(self, worlds: int) -> dict[str, SlotMemory]:
         memories = {}
         for name, model in self.models.items():
             batch = (worlds, model.group.capacity)
-            rival = self.rival_models.get(name, RandomModel(model.group)).blank_memory(batch).actor
+            opponent = self.opponent_models.get(name, RandomModel(model.group)).blank_memory(batch).actor
             width = teammates.seen_width(model.group) if self._shows_teammates else 0
-            memories[name] = SlotMemory(model.blank_memory(batch), rival, jnp.zeros((*batch, width), jnp.float32))
+            memories[name] = SlotMemory(model.blank_memory(batch), opponent, jnp.zeros((*batch, width), jnp.float32))
         return memories
 
     def decide(
-        self, views: dict[str, View], memories: dict[str, SlotMemory], keys: dict[str, Any], matchup: Matchup | None
+        self,
+        views: dict[str, View],
+        memories: dict[str, SlotMemory],
+        keys: dict[str, jax.Array],
+        matchup: Matchup | None,
     ) -> tuple[dict[str, Decision], dict[str, SlotMemory]]:
         asked = {name: Question(view.obs, view.presence.acting, view.presence.team) for name, view in views.items()}
         obs, memories = self._with_teammates(asked, memories)
         decisions = {}
         for name, model in self.models.items():
             view, memory = views[name].replace(obs=obs[name]), memories[name]
-            acting, rival = view.presence.acting, self.rival_models.get(name)
-            frozen = acting & matchup.is_rival(view.presence.team) if matchup and rival else jnp.zeros_like(acting)
+            acting, opponent = view.presence.acting, self.opponent_models.get(name)
+            frozen = (
+                acting & matchup.is_opponent(view.presence.team) if matchup and opponent else jnp.zeros_like(acting)
+            )
             decision, policy = decide(
-                model, self.weights.get(name), view, acting & ~frozen, memory.policy, self._draws(model, keys[name])
+                model,
+                self.weights.get(name, _NO_WEIGHTS),
+                view,
+                acting & ~frozen,
+                memory.policy,
+                self._draws(model, keys[name]),
             )
             memory = memory.replace(policy=policy)
-            if matchup and rival and self.rivals:
-                action, remembered = rivals_act(
-                    rival,
-                    self.rivals.pool.get(name),
-                    len(self.rivals.chances) - 1,
+            if matchup and opponent and self.opponents:
+                action, remembered = opponents_act(
+                    opponent,
+                    self.opponents.pool.get(name),
+                    len(self.opponents.chances) - 1,
                     jnp.where(frozen, matchup.opponent[:, None], -1),
                     view,
-                    self._draws(rival, keys[name]),
-                    (decision.choice.action, memory.rival),
+                    self._draws(opponent, keys[name]),
+                    (decision.choice.action, memory.opponent_state),
                 )
                 decision = decision.replace(choice=decision.choice.replace(action=action))
-                memory = memory.replace(rival=remembered)
+                memory = memory.replace(opponent_state=remembered)
             decisions[name], memories[name] = decision, memory
         return decisions, memories
 
@@ -90,18 +104,22 @@ class Players:
         def compute() -> dict[str, jax.Array]:
             obs, _ = self._with_teammates(asked, memories)
             return {
-                name: bootstrap(model, self.weights.get(name), obs[name], asked[name].wanted, memories[name].policy)
+                name: bootstrap(
+                    model, self.weights.get(name, _NO_WEIGHTS), obs[name], asked[name].wanted, memories[name].policy
+                )
                 for name, model in self.models.items()
             }
 
         if not self._shows_teammates:
             return compute()
-        none = {name: jnp.zeros((*own.wanted.shape, 2), jnp.float32) for name, own in asked.items()}
-        return jax.lax.cond(jnp.stack([own.wanted.any() for own in asked.values()]).any(), compute, lambda: none)
+        none = {name: jnp.zeros((*question.wanted.shape, 2), jnp.float32) for name, question in asked.items()}
+        return jax.lax.cond(
+            jnp.stack([question.wanted.any() for question in asked.values()]).any(), compute, lambda: none
+        )
 
-    def trained(self, name: str, presence: Any, matchups: Matchup | None) -> Any:
+    def trained(self, name: str, presence: Presence, matchups: Matchup | None) -> jax.Array:
         """Which of a group's decisions are to be learnt from."""
-        learns = matchups.learns(presence.team, self.rivals) if matchups and self.rivals else True
+        learns = matchups.learns(presence.team, self.opponents) if matchups and self.opponents else True
         return presence.acting & learns & (name in self.weights)
 
     @property
@@ -114,15 +132,15 @@ class Players:
     def _with_teammates(
         self, asked: dict[str, Question], memories: dict[str, SlotMemory]
     ) -> tuple[dict[str, Obs], dict[str, SlotMemory]]:
-        obs, memories = {name: dict(own.obs) for name, own in asked.items()}, dict(memories)
+        obs, memories = {name: dict(question.obs) for name, question in asked.items()}, dict(memories)
         if not self._shows_teammates:
             return obs, memories
-        for name, own in asked.items():
-            fresh = teammates.as_seen(self.models[name].group, own.obs, own.wanted.shape)
-            memories[name] = memories[name].replace(seen=where_slots(own.wanted, fresh, memories[name].seen))
+        for name, question in asked.items():
+            fresh = teammates.as_seen(self.models[name].group, question.obs, question.wanted.shape)
+            memories[name] = memories[name].replace(seen=where_slots(question.wanted, fresh, memories[name].seen))
         for name, model in self.models.items():
             for other, (rows, _) in model.teammates.items():
-                gather = partial(teammates.mates_of, rows=rows, num_teams=self.spec.num_teams, own=other == name)
+                gather = partial(teammates.mates_of, rows=rows, num_teams=self.spec.num_teams, same_group=other == name)
                 mates = jax.vmap(gather)(asked[name].team, asked[other].team, memories[other].seen)
                 obs[name][teammates.part_name(other)] = mates
         return obs, memories

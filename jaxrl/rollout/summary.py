@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.rollout.tally import Tally
+from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots import across
+from jaxrl.runtime import collectives
 from jaxrl.slots.spec import SOLE_GROUP
 
 Metrics = dict[str, Any]
@@ -22,13 +22,13 @@ class Summary(struct.PyTreeNode):
     stats: dict[str, jax.Array]
 
 
-def summarize(trajectory: Trajectory, sums: Tally, real_worlds: int | None = None) -> Summary:
-    """`sums` is the tick-by-tick output of `tally.count`. `real_worlds` is over all devices, and without padding."""
+def summarize(trajectory: Trajectory, sums: EpisodeStats, real_worlds: int | None = None) -> Summary:
+    """`sums` is the tick-by-tick output of `accumulate`. `real_worlds` is over all devices, and without padding."""
     ours, groups = trajectory.own_side(), {}
     world = ours.world
     env_steps = len(world.done) * (real_worlds or world.done.shape[1])
     for name, group in ours.groups.items():
-        presence, outcome, tally = group.presence, group.outcome, sums.groups[name]
+        presence, outcome, so_far = group.presence, group.outcome, sums.groups[name]
         groups[name] = {
             "decisions": group.trained.sum(),
             "births": presence.born.sum(),
@@ -36,32 +36,32 @@ def summarize(trajectory: Trajectory, sums: Tally, real_worlds: int | None = Non
             "truncations": outcome.truncated.sum(),
             "empty_masks": group.unblocked.sum(),
             "own_reward": (presence.birth_reward + outcome.reward).sum(),
-            "other_reward": (world.team_reward * tally.teams).sum(),
+            "other_reward": (world.team_reward * so_far.teams).sum(),
             "alive": trajectory.groups[name].presence.alive.sum(),
-            "episodes": trajectory.own_episodes([tally.teams]).sum(),
-            "life_return": jnp.where(outcome.ended, tally.life_return, 0).sum(),
-            "life_length": jnp.where(outcome.ended, tally.life_length, 0).sum(),
+            "episodes": trajectory.episodes_of(so_far.teams).sum(),
+            "life_return": jnp.where(outcome.ended, so_far.life_return, 0).sum(),
+            "life_length": jnp.where(outcome.ended, so_far.life_length, 0).sum(),
             "episode_return": jnp.where(world.done, sums.episode_return(name), 0).sum(),
         }
-    ended = trajectory.own_episodes(own.teams for own in sums.groups.values()) if trajectory.parties else world.done
     totals = {
-        "episodes": ended.sum(),
+        "episodes": trajectory.episodes(group.teams for group in sums.groups.values()).sum(),
         "other_reward": world.team_reward.sum() + world.stray_reward.sum(),
         "episode_return": jnp.where(world.done, sums.episode_return(), 0).sum(),
     }
-    groups, totals, stats = across.total((groups, totals, {name: own.sum() for name, own in world.stats.items()}))
+    groups, totals, stats = collectives.total(
+        (groups, totals, {name: stat.sum() for name, stat in world.stats.items()})
+    )
     for name, group in ours.groups.items():
         groups[name]["slots"] = jnp.float32(env_steps * group.trained.shape[-1])
     return Summary(groups, totals | {"env_steps": jnp.int32(env_steps)}, stats)
 
 
-def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
-    """Counts to be added up over a run, this rollout's means, and the means of the environment's stats.
+def name_summary(summary: Summary) -> tuple[Metrics, Metrics]:
+    """Counts to be added up over a run, and this rollout's means.
 
     `summary` holds Python numbers. A mean of nothing is None.
     """
-    episodes = summary.world["episodes"]
-    counts = {"env_steps": summary.world["env_steps"], "episodes": episodes}
+    counts = {"env_steps": summary.world["env_steps"], "episodes": summary.world["episodes"]}
     means: Metrics = {}
     views = {"": add_up(summary.groups.values()) | summary.world}
     views |= {f"{name}/": summary.groups[name] for name in named_groups(summary.groups)}
@@ -75,7 +75,12 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics, Metrics]:
             f"{prefix}life_length": ratio(sums["life_length"], lives),
             f"{prefix}occupancy": ratio(sums["alive"], sums["slots"]),
         }
-    return counts, means, {name: ratio(total, episodes) for name, total in summary.stats.items()}
+    return counts, means
+
+
+def mean_stats(summary: Summary) -> Metrics:
+    """Of the environment's own figures, over the episodes that ended."""
+    return {name: ratio(total, summary.world["episodes"]) for name, total in summary.stats.items()}
 
 
 def with_stats(metrics: Metrics, stats: Metrics) -> Metrics:

@@ -7,11 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.arrays.masking import where_slots
 from jaxrl.policy.model import Model
-from jaxrl.policy.network import Memory
-from jaxrl.rollout.rivals import Matchup
+from jaxrl.policy.network import MemoryState
+from jaxrl.runtime.backend import backend
+from jaxrl.runtime.sharding import BY_TICK, BY_WORLD, Specs
+from jaxrl.selfplay.opponents import Matchup
 from jaxrl.slots.actions import Action
-from jaxrl.slots.events import Obs, Outcome, Presence, WorldOutcome, where_slots
+from jaxrl.slots.episodes import EpisodeRule
+from jaxrl.slots.events import Obs, Outcome, Presence, WorldOutcome
 from jaxrl.slots.spaces import shape_of, stored_dtype
 
 
@@ -32,7 +36,7 @@ class Decision(struct.PyTreeNode):
 
     obs: Obs
     mask: jax.Array
-    memory: Memory  # entering the decision
+    memory: MemoryState  # entering the decision
     choice: Choice
 
     @classmethod
@@ -40,6 +44,17 @@ class Decision(struct.PyTreeNode):
         obs = {name: jnp.zeros(batch + shape_of(space), stored_dtype(space)) for name, space in model.spaces.items()}
         mask = jnp.zeros((*batch, model.group.actions.mask_width), bool)
         return cls(obs, mask, model.blank_memory(batch), Choice.zeros(model, batch))
+
+    def for_storing(self, model: Model) -> Self:
+        """Memories are most of a rollout's bytes, so an accelerator keeps the built-in ones as float16.
+
+        That has the digits of TF32, in which it multiplies them anyway, unless JAX is asked for full precision.
+        """
+        is_exact = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+        if is_exact or not (backend().is_accelerator and model.memory_fits_float16):
+            return self
+        most = float(jnp.finfo(jnp.float16).max)  # an LSTM's cell can grow by 1 a step
+        return self.replace(memory=jax.tree.map(lambda state: state.clip(-most, most).astype(jnp.float16), self.memory))
 
 
 class GroupTrajectory(struct.PyTreeNode):
@@ -53,21 +68,33 @@ class GroupTrajectory(struct.PyTreeNode):
     final_value: jax.Array  # of the final observation, where the outcome is a truncation
     next_presence: Presence  # [world, slot] at the start of the next rollout
     next_value: jax.Array  # [world, slot, 2] for those acting then
+    final_obs: Obs | None = None  # where the outcome is a truncation. This and the next are kept only for signals
+    next_obs: Obs | None = None  # [world, slot] for those acting at the start of the next rollout
 
 
 class Trajectory(struct.PyTreeNode):
     groups: dict[str, GroupTrajectory]
     world: WorldOutcome  # [time, world]
     matchups: Matchup | None = None  # [time, world]
-    parties: bool = struct.field(pytree_node=False, default=False)  # see `WorldSpec`
+    rule: EpisodeRule = struct.field(pytree_node=False, default=EpisodeRule())
 
-    def own_episodes(self, teams: Iterable[jax.Array]) -> jax.Array:
-        """`[time, world]`: where an episode ends that concerns some groups. `teams` are from their `GroupTally`."""
-        took_part = jnp.stack([own.any(-1) for own in teams]).any(0)
-        return self.world.done & (took_part | (self.matchups is None and not self.parties))
+    def specs(self) -> Specs:
+        """How it is spread over devices."""
+        specs = jax.tree.map(lambda _: BY_TICK, self)
+        after = dict.fromkeys(("next_presence", "next_value", "next_obs"), BY_WORLD)
+        return specs.replace(groups={name: group.replace(**after) for name, group in specs.groups.items()})
 
-    def only(self, real: jax.Array) -> "Trajectory":
-        """With no one and nothing in the worlds that are not `real`."""
+    def episodes_of(self, teams: jax.Array) -> jax.Array:
+        """`[time, world]`: where an episode ends that counts for a group. `teams` is from its `GroupStats`."""
+        counted = self.rule.counted(self.world.done, teams.any(-1))
+        return counted & teams.any(-1) if self.matchups else counted
+
+    def episodes(self, teams: Iterable[jax.Array]) -> jax.Array:
+        """The same for all groups together."""
+        return self.rule.counted(self.world.done, jnp.concatenate(list(teams), -1).any(-1))
+
+    def without_padding(self, real: jax.Array) -> Self:
+        """Blanks the worlds that only fill up a device. `real` is `[world]`."""
         ticks, groups = jnp.broadcast_to(real, self.world.done.shape), {}
         for name, group in self.groups.items():
             events = {field: getattr(group, field) for field in ("presence", "trained", "unblocked", "outcome")}

@@ -11,6 +11,7 @@ from flax import struct
 from gymnasium import spaces
 
 from jaxrl.errors import ContractError
+from jaxrl.runtime.backend import backend
 from jaxrl.slots.spaces import choices_of, join, parts_of, shape_of, size_of, split
 
 
@@ -37,6 +38,12 @@ class ActionLayout:
         discrete = jnp.zeros((*batch, len(self.branches)), jnp.int32)
         return Action(discrete, jnp.zeros((*batch, self.continuous_size), jnp.float32))
 
+    def continuous_scale(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and radius of all continuous dimensions, end to end."""
+        scales = [np.reshape(box_scale(box), (2, -1)) for box in self._boxes.values()]
+        centre, radius = np.concatenate([np.zeros((2, 0), np.float32), *scales], axis=1)
+        return centre, radius
+
     def for_env(self, action: Action) -> Any:
         """The action as the environment takes it: nested like the space, offset, and inside the bounds."""
         batch = action.discrete.shape[:-1]
@@ -53,7 +60,7 @@ class ActionLayout:
         """`make(shape, dtype)` for each part of what `for_env` gives one agent, nested like it."""
         floats = {name for name, box in self._boxes.items() if np.issubdtype(box.low.dtype, np.floating)}
         parts = {
-            name: make(shape_of(own), np.float32 if name in floats else np.int32) for name, own in self.parts.items()
+            name: make(shape_of(part), np.float32 if name in floats else np.int32) for name, part in self.parts.items()
         }
         return join(self.space, parts, "action")
 
@@ -62,7 +69,9 @@ class ActionLayout:
         if "action" in self.parts:  # not nested
             return _native(self.space, actions[index])
         parts = split(self.space, actions, "action")
-        return join(self.space, {name: _native(own, parts[name][index]) for name, own in self.parts.items()}, "action")
+        return join(
+            self.space, {name: _native(part, parts[name][index]) for name, part in self.parts.items()}, "action"
+        )
 
     def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
         """`[..., mask_width]` as `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
@@ -71,6 +80,10 @@ class ActionLayout:
             return flat.reshape(*flat.shape[:-1], len(self.branches), widest)
         sizes = np.array(self.branches)[:, None]
         is_real = np.arange(widest) < sizes
+        if xp is jnp and backend().is_accelerator:  # a gather's gradient is a scatter, which takes four kernels
+            padded = jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, widest)])
+            starts = np.cumsum(self.branches) - self.branches
+            return jnp.where(is_real, jnp.stack([padded[..., at : at + widest] for at in starts], axis=-2), fill)
         source = np.where(is_real, np.cumsum(sizes, axis=0) - sizes + np.arange(widest), 0)
         return xp.where(is_real, flat[..., source], fill)
 

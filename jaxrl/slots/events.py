@@ -5,10 +5,7 @@ apart, as an `Outcome` and a `View`, with every default filled in and every unre
 lead with `[slot]` for one world, `[world, slot]` for a batch and `[time, world, slot]` for a rollout.
 """
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 from flax import struct
 
 Obs = dict[str, jax.Array]  # by part name; see `GroupSpec.inputs`
@@ -62,15 +59,3 @@ class Tick(struct.PyTreeNode):
     final_obs: dict[str, Obs]  # of truncated lives
     world: WorldOutcome
     views: dict[str, View]
-
-
-def where_slots(flag: jax.Array, chosen: Any, other: Any) -> Any:
-    """`jnp.where` over a tree whose arrays lead with the axes of `flag`. `other` is a like tree or a number."""
-
-    def select(a: jax.Array, b: Any) -> jax.Array:
-        wide = flag.reshape(flag.shape + (1,) * (a.ndim - flag.ndim))
-        return jnp.where(wide, a, jnp.asarray(b, a.dtype))
-
-    if isinstance(other, int | float):
-        return jax.tree.map(lambda a: select(a, other), chosen)
-    return jax.tree.map(select, chosen, other)

@@ -4,6 +4,7 @@ Compiled code cannot raise. It flags where each rule was broken, and Python word
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import jax
@@ -12,8 +13,9 @@ import numpy as np
 from flax import struct
 from gymnasium import spaces
 
+from jaxrl.arrays.loops import joined
 from jaxrl.errors import ContractError, JaxrlError
-from jaxrl.slots import across
+from jaxrl.runtime import collectives
 from jaxrl.slots.events import Obs, Tick, View
 from jaxrl.slots.reading import WorldStep
 from jaxrl.slots.spaces import choices_of
@@ -48,11 +50,15 @@ class Faults(struct.PyTreeNode):
 
     found: jax.Array
     checks: tuple[tuple[Flags, jax.Array], ...]  # flags that lead with [time, world], and the episodes' ticks there
+    elsewhere: dict[Rule, jax.Array] = struct.field(default_factory=dict)  # single flags that are no world's fault
 
     @classmethod
     def of(cls, *checks: tuple[Flags, jax.Array]) -> Self:
-        flat = [own.ravel() for flags, _ in checks for own in flags.values()]
-        return cls(across.total(jnp.concatenate(flat).any()), checks)
+        flat = [flagged.ravel() for flags, _ in checks for flagged in flags.values()]
+        return cls(collectives.total(joined(jnp.concatenate(flat)).any()), checks)
+
+    def also(self, flags: Flags) -> Self:
+        return self.replace(found=reduce(jnp.logical_or, flags.values(), self.found), elsewhere=flags)
 
 
 def view_flags(step: WorldStep, views: dict[str, View], spec: WorldSpec, allow_empty_masks: bool) -> Flags:
@@ -75,9 +81,8 @@ def outcome_flags(step: WorldStep, tick: Tick, spec: WorldSpec) -> Flags:
     """Flags for what the last decisions are about to be credited with."""
     flags = {Rule("", NOT_FINITE.format(field="team_reward[{index}]")): ~jnp.isfinite(step.team_reward)[None]}
     flags[Rule("", NOT_FINITE.format(field="a newborn's reward"))] = ~jnp.isfinite(tick.world.stray_reward)[None, None]
-    flags[Rule("", BAD_RESULT.format(field="team_result[{index}]"))] = (jnp.abs(tick.world.team_result - 0.5) > 0.5)[
-        None
-    ]
+    bad_result = jnp.abs(tick.world.team_result - 0.5) > 0.5
+    flags[Rule("", BAD_RESULT.format(field="team_result[{index}]"))] = bad_result[None]
     for name, outcome in tick.outcomes.items():
         flags |= _obs_flags(tick.final_obs[name], outcome.truncated, spec.groups[name], "the final ")
         flags[Rule(name, NOT_FINITE.format(field="reward"))] = ~jnp.isfinite(outcome.reward)[:, None]
@@ -101,6 +106,9 @@ def raise_first(faults: Faults) -> None:
                 time, world, slot, index = np.unravel_index(flagged.argmax(), flagged.shape)
                 # Within a tick the policy comes first, and the environment is not to blame for a NaN action.
                 found.append((time, rule.message != DIVERGED, world, slot, index, ticks[time, world], rule))
+    if not found:
+        rule = next(rule for rule, flagged in faults.elsewhere.items() if np.any(flagged))
+        raise JaxrlError(f"Group '{rule.group}': {rule.message}")
     *_, world, slot, index, tick, rule = min(found)
     if rule.message == DIVERGED:
         raise diverged(rule.group)

@@ -13,7 +13,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl.slots.events import Obs, Outcome, Presence, Tick, View, WorldOutcome, where_slots
+from jaxrl.arrays.masking import where_slots
+from jaxrl.slots.events import Obs, Outcome, Presence, Tick, View, WorldOutcome
 from jaxrl.slots.reading import GroupStep, WorldStep
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
@@ -64,7 +65,9 @@ def share_rewards(before: dict[str, Presence], tick: Tick) -> Tick:
         name: view.presence.replace(birth_reward=0 * view.presence.birth_reward) for name, view in tick.views.items()
     }
     return tick.replace(
-        outcomes={name: own.replace(reward=jnp.zeros_like(own.reward)) for name, own in tick.outcomes.items()},
+        outcomes={
+            name: outcome.replace(reward=jnp.zeros_like(outcome.reward)) for name, outcome in tick.outcomes.items()
+        },
         world=tick.world.replace(team_reward=shared, stray_reward=jnp.zeros_like(tick.world.stray_reward)),
         views={name: view.replace(presence=unpaid[name]) for name, view in tick.views.items()},
     )

@@ -72,10 +72,6 @@ def read_timestep(step: TimeStep, spec: WorldSpec, by_group: bool) -> WorldStep:
     )
 
 
-def flat_world_state(world_state: Any) -> jax.Array:
-    return jnp.concatenate([jnp.ravel(part).astype(jnp.float32) for part in jax.tree.leaves(world_state)])
-
-
 def _is_scalar(value: Any) -> bool:
     return not isinstance(value, list | tuple | Mapping) and jnp.ndim(value) == 0
 
@@ -99,13 +95,10 @@ def _read_group(fields: dict[str, Any], group: GroupSpec, world_state: Any) -> G
     def per_slot(name: str, dtype: Any, default: float | None) -> jax.Array:
         return _array(name, fields[name], (group.capacity,), dtype, default, "one entry a slot; see capacity")
 
-    def observations(name: str) -> Obs:
-        return _read_obs(name, fields[name], group, world_state)
-
-    alive = per_slot("alive", bool, None)
+    alive, final_obs = per_slot("alive", bool, None), fields["final_obs"]
     return GroupStep(
-        obs=observations("obs"),
-        final_obs=None if fields["final_obs"] is None else observations("final_obs"),
+        obs=_read_obs("obs", fields["obs"], group, world_state),
+        final_obs=None if final_obs is None else _read_obs("final_obs", final_obs, group, world_state),
         mask=group.actions.read_mask(fields["action_mask"], (group.capacity,)),
         reward=per_slot("reward", jnp.float32, None),
         alive=alive,
@@ -123,7 +116,8 @@ def _read_obs(field: str, value: Any, group: GroupSpec, world_state: Any) -> Obs
         why = f"{group.capacity} slots, and observation_space declares {shape_of(space)}"
         obs[name] = _array(label, part, (group.capacity, *shape_of(space)), stored_dtype(space), None, why)
     if group.world_state_size:
-        flat = None if world_state is None else flat_world_state(world_state)
+        parts = [jnp.ravel(part).astype(jnp.float32) for part in jax.tree.leaves(world_state)]
+        flat = None if world_state is None else jnp.concatenate(parts)
         flat = _array(WORLD_STATE, flat, (group.world_state_size,), jnp.float32, None, "as reset gave it")
         obs[WORLD_STATE] = jnp.broadcast_to(flat, (group.capacity, flat.size))
     return obs

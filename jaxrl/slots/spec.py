@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from jaxrl.errors import ContractError
 from jaxrl.slots.actions import ActionLayout
+from jaxrl.slots.episodes import EpisodeRule
 from jaxrl.slots.spaces import SIMPLE, parts_of, size_of
 
 SOLE_GROUP = "agent"  # the group of a world that names none
@@ -59,14 +60,9 @@ class GroupSpec:
 
 @dataclass(frozen=True, eq=False)
 class WorldSpec:
-    """With `parties`, a world holds one team's part in one episode, and its opponents are in other worlds.
-
-    That is how a scene of many independent areas is held. Worlds stand empty when there are too few parties.
-    """
-
     groups: dict[str, GroupSpec]
     num_teams: int = 1
-    parties: bool = False
+    rule: EpisodeRule = field(default_factory=EpisodeRule)
 
 
 @contextmanager

@@ -23,9 +23,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxrl.config import cluster
 from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.storage.named import Arrays
+from jaxrl.runtime import cluster
+from jaxrl.storage.state_dict import StateDict
 
 FORMAT_VERSION = 1
 _CHECKSUMS = "checksums.json"
@@ -49,7 +49,7 @@ class Checkpoint:
     def run_dir(self) -> Path:
         return self.path.parents[1]
 
-    def read(self, item: str) -> Arrays:
+    def read(self, item: str) -> StateDict:
         """Whole, however it was spread when it was saved, and without waiting for other processes."""
         folder, handler = epath.Path((self.path / item).resolve()), _handler()
         as_numpy = dict.fromkeys(handler.metadata(folder).tree, ocp.RestoreArgs(restore_type=np.ndarray))
@@ -70,8 +70,7 @@ def open_latest(run_dir: Path) -> Checkpoint:
         problem = "holds no checkpoint" if run_dir.is_dir() else "is not a run folder"
         raise ConfigError(f"{run_dir} {problem}.")
     for path in reversed(saved):
-        meta = _read_json(path / "meta.json")
-        _check_version(path, meta)  # first: a later format may be laid out in another way, which is not damage
+        meta = _read_meta(path)  # first: a later format may be laid out in another way, which is not damage
         if (damage := _find_damage(path)) is None:
             return Checkpoint(path, meta)
         print(f"The checkpoint {path} is damaged ({damage}). Trying the one before.", file=sys.stderr)
@@ -83,10 +82,9 @@ def open_given(path: Path) -> Checkpoint:
     if not (path.name.isdecimal() and path.resolve().parent.name == "checkpoints") or (path / "checkpoints").is_dir():
         return open_latest(path)
     if not path.is_dir():
-        kept = ", ".join(own.name for own in saved_in(path.resolve().parents[1])) or "none"
+        kept = ", ".join(saved.name for saved in saved_in(path.resolve().parents[1])) or "none"
         raise ConfigError(f"There is no checkpoint {path}. The run keeps: {kept}.")
-    meta = _read_json(path / "meta.json")
-    _check_version(path, meta)
+    meta = _read_meta(path)
     if damage := _find_damage(path):
         raise ConfigError(f"The checkpoint {path} is damaged ({damage}).")
     return Checkpoint(path.resolve(), meta)
@@ -111,7 +109,7 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, update: int, meta: Mapping[str, Any], items: Mapping[str, Arrays]) -> None:
+    def save(self, update: int, meta: Mapping[str, Any], items: Mapping[str, StateDict]) -> None:
         self.wait()
         text = json.dumps({"format_version": FORMAT_VERSION, **meta}, indent=1)
         if cluster.process_count() > 1:
@@ -128,7 +126,7 @@ class CheckpointWriter:
         self._thread.shutdown()
         self.wait()
 
-    def _write(self, name: str, meta: str, items: Mapping[str, Arrays]) -> None:
+    def _write(self, name: str, meta: str, items: Mapping[str, StateDict]) -> None:
         folder = self._run_dir / "checkpoints"
         draft = folder / (name + _UNFINISHED)
         try:
@@ -138,7 +136,9 @@ class CheckpointWriter:
                 (draft / "meta.json").write_text(meta, encoding="utf-8")
             cluster.wait_for_all()
             for item, arrays in items.items():
-                ocp.Checkpointer(_handler()).save(draft / item, {_file_name(key): own for key, own in arrays.items()})
+                # Each array becomes a folder, and its name may hold any group's name.
+                by_folder = {quote(key, safe=""): array for key, array in arrays.items()}
+                ocp.Checkpointer(_handler()).save(draft / item, by_folder)
             if cluster.is_leader():
                 self._publish(draft, folder / name)
             cluster.wait_for_all()
@@ -164,11 +164,6 @@ class CheckpointWriter:
 def _handler() -> Any:
     # Orbax's default store, OCDBT, writes an unreadable checkpoint under a path with brackets in it.
     return ocp.PyTreeCheckpointHandler(use_ocdbt=False)
-
-
-def _file_name(key: str) -> str:
-    """Each array becomes a folder, and its name may hold any group's name."""
-    return quote(key, safe="")
 
 
 def _remove_unfinished(folder: Path) -> None:
@@ -212,9 +207,12 @@ def _find_damage(path: Path) -> str | None:
     return next((f"{unquote(name)} is missing or has changed" for name in changed), None)
 
 
-def _check_version(path: Path, meta: dict[str, Any]) -> None:
-    version = meta.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ConfigError(
-            f"{path} has format version {version}, and this jaxrl reads up to {FORMAT_VERSION}. Upgrade jaxrl."
-        )
+def _read_meta(path: Path) -> dict[str, Any]:
+    meta = _read_json(path / "meta.json")
+    check_version(path, meta.get("format_version"), FORMAT_VERSION)
+    return meta
+
+
+def check_version(path: Path, version: Any, newest: int) -> None:
+    if isinstance(version, int) and version > newest:
+        raise ConfigError(f"{path} has format version {version}, and this jaxrl reads up to {newest}. Upgrade jaxrl.")

@@ -15,13 +15,13 @@ from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.spaces import space_from_json, space_to_json
 from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage.checkpoints import Checkpoint, open_given
-from jaxrl.storage.named import Arrays, from_named
+from jaxrl.storage.state_dict import StateDict, from_state_dict
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
 _NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
 
-def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, Arrays]:
+def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, StateDict]:
     """A checkpoint, or a run's newest, with its weights read at once: a run that is still going will prune it."""
     while True:
         checkpoint = open_given(Path(run_dir).expanduser())
@@ -52,16 +52,15 @@ def stored_network(description: Mapping[str, Any]) -> NetworkConfig:
 
 
 def rebuild(name: str, description: Mapping[str, Any], folders: Sequence[Path]) -> Model:
-    """Encoder files that have moved are looked for in `folders`."""
+    """The user's files that have moved are looked for in `folders`."""
     group = GroupSpec(name, 1, *_spaces(description), description["world_state_size"])
-    network = stored_network(description)
-    encoders = {part: relocate(encoder, folders) for part, encoder in network.encoders.items()}
+    network = stored_network(description).with_references(lambda reference: relocate(reference, folders))
     mates = {other: (1, width) for other, width in description["teammate_widths"].items()}
-    return Model(group, network.model_copy(update={"encoders": encoders, "precision": "float32"}), mates)
+    return Model(group, network.model_copy(update={"precision": "float32"}), mates)
 
 
-def weights_from(arrays: Arrays, models: Mapping[str, Model]) -> dict[str, Weights]:
-    return from_named({name: model.weight_types() for name, model in models.items()}, arrays)
+def weights_from(arrays: StateDict, models: Mapping[str, Model]) -> dict[str, Weights]:
+    return from_state_dict({name: model.weight_types() for name, model in models.items()}, arrays)
 
 
 def stored_spaces(checkpoint: Checkpoint) -> dict[str, Spaces]:
@@ -118,11 +117,10 @@ def _spaces(description: Mapping[str, Any]) -> Spaces:
 
 
 def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
-    network = stored_network(description)
+    network = stored_network(description).with_references(without_folder)
     return {
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],
         "team-mates' observation sizes": description["teammate_widths"],
         **{f"network.{key}": value for key, value in network if key not in _NOT_IN_WEIGHTS},
-        "network.encoders": {part: without_folder(encoder) for part, encoder in network.encoders.items()},
     }

@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
-from jaxrl.storage.named import Arrays, from_named, to_named
+from jaxrl.policy.network import CRITIC_PARTS
+from jaxrl.storage.checkpoints import check_version
 from jaxrl.storage.policies import describe
+from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict
 
 FORMAT_VERSION = 1
 METADATA_KEY = "jaxrl"
@@ -21,25 +23,26 @@ _CRITIC = ("params/critic/", "value_moments/")
 
 def metadata(model: Model) -> str:
     """What every export says about itself. The actor is all that it holds, whichever critic trained it."""
-    own: dict[str, Any] = describe(model) | {"world_state_size": 0, "teammate_widths": {}}
+    description: dict[str, Any] = describe(model) | {"world_state_size": 0, "teammate_widths": {}}
     encoders = {part: name for part, name in model.config.encoders.items() if part in model.group.actor_inputs}
-    own["network"] |= {"critic": "shared", "encoders": encoders}
-    memory_size = jax.eval_shape(lambda: model.blank_memory(())).actor.size
-    return json.dumps({"format_version": FORMAT_VERSION, "group": model.group.name, "memory_size": memory_size, **own})
+    description["network"] |= {"critic": "shared", "encoders": encoders}
+    memory_size = model.memory_sizes[0]
+    return json.dumps(
+        {"format_version": FORMAT_VERSION, "group": model.group.name, "memory_size": memory_size, **description}
+    )
 
 
 def to_bytes(model: Model, weights: Weights) -> bytes:
     from safetensors.numpy import save
 
-    actor = {
-        "params": {name: own for name, own in weights.params.items() if not name.startswith("critic")},
-        "obs_moments": {name: own for name, own in weights.obs_moments.items() if name in model.group.actor_inputs},
-    }
-    arrays, text = {name: array.copy(order="C") for name, array in to_named(actor).items()}, metadata(model)
+    params = {name: part for name, part in weights.params.items() if name not in CRITIC_PARTS}
+    moments = {name: part for name, part in weights.obs_moments.items() if name in model.group.actor_inputs}
+    actor = weights.replace(params=params, obs_moments=moments, value_moments=None)
+    arrays, text = {name: array.copy(order="C") for name, array in to_state_dict(actor).items()}, metadata(model)
     return save(arrays, {METADATA_KEY: text, "crc32": _checksum(text, arrays)})
 
 
-def read_file(path: Path) -> tuple[dict[str, Any], Arrays]:
+def read_file(path: Path) -> tuple[dict[str, Any], StateDict]:
     """The description and the arrays."""
     from safetensors import SafetensorError, safe_open
 
@@ -55,20 +58,17 @@ def read_file(path: Path) -> tuple[dict[str, Any], Arrays]:
         raise ConfigError(f"{path} is damaged, cut off, or not a safetensors file ({error}).") from None
     if METADATA_KEY not in notes:
         raise ConfigError(f"{path} was not written by jaxrl export, or is damaged.")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ConfigError(
-            f"{path} has format version {version}, and this jaxrl reads up to {FORMAT_VERSION}. Upgrade jaxrl."
-        )
+    check_version(path, version, FORMAT_VERSION)
     if notes.get("crc32") != _checksum(notes[METADATA_KEY], arrays):
         raise ConfigError(f"{path} is damaged: its checksum does not match. Export it again.")
     return description, arrays
 
 
-def actor_weights(model: Model, arrays: Arrays) -> Weights:
+def actor_weights(model: Model, arrays: StateDict) -> Weights:
     """With a critic of zeros, which nothing reads."""
     types = model.weight_types()
-    zeros = to_named(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types))
-    return from_named(types, {name: own for name, own in zeros.items() if name.startswith(_CRITIC)} | arrays)
+    zeros = to_state_dict(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types))
+    return from_state_dict(types, {name: array for name, array in zeros.items() if name.startswith(_CRITIC)} | arrays)
 
 
 def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:

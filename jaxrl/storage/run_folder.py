@@ -29,8 +29,8 @@ def default_run_dir(config: Config, resume: bool, kind: str = "") -> Path:
 
     A trainer config of ML-Agents names its own.
     """
-    if config.stock:
-        return config.stock.checkpoint_settings.folder(config.stock.checkpoint_settings.run_id)
+    if config.mlagents:
+        return config.mlagents.checkpoint_settings.folder(config.mlagents.checkpoint_settings.run_id)
     where, _, name = config.env.id.rpartition(":")
     if config.env.id.startswith(UNITY):
         name = Path(name).stem
@@ -52,7 +52,7 @@ def _world_of(run_dir: Path) -> str | None:
 
 def refuse_to_overwrite(run_dir: Path, resume: bool) -> None:
     advice = "choose another --run-dir or --run-id, or add --force to set it aside."
-    if _holds_stock_run(run_dir):
+    if _holds_mlagents_run(run_dir):
         raise ConfigError(f"{run_dir} holds a run of mlagents-learn, which jaxrl cannot go on with: {advice}")
     if not resume and _holds_run(run_dir):
         raise ConfigError(f"{run_dir} already holds a run. Add --resume to go on with it, {advice}")
@@ -60,7 +60,7 @@ def refuse_to_overwrite(run_dir: Path, resume: bool) -> None:
 
 def set_aside(run_dir: Path) -> Path | None:
     """Rename a folder that holds a run, and return its new name."""
-    if not (_holds_run(run_dir) or _holds_stock_run(run_dir)):
+    if not (_holds_run(run_dir) or _holds_mlagents_run(run_dir)):
         return None
     with hold(run_dir):  # refuses one that is in use
         run_dir = run_dir.resolve()
@@ -79,7 +79,7 @@ def _holds_run(run_dir: Path) -> bool:
     return bool(saved_in(run_dir) or (run_dir / GRID_FILE).is_file() or (metrics.is_file() and metrics.stat().st_size))
 
 
-def _holds_stock_run(run_dir: Path) -> bool:
+def _holds_mlagents_run(run_dir: Path) -> bool:
     return (run_dir / "run_logs").is_dir() and not (run_dir / CONFIG_FILE).exists()
 
 
@@ -137,6 +137,6 @@ def write_config(run_dir: Path, config: Config) -> None:
     """A `config.yaml` that differs is the user's own, or the record of earlier settings: it is kept beside."""
     path, text = run_dir / CONFIG_FILE, to_yaml(config).encode()
     if path.exists() and path.read_bytes() != text:
-        copies = (path.with_suffix(f".{number}.yaml") for number in range(1, 1 << 30))
+        copies = (path.with_suffix(f".{number}.yaml") for number in count(1))
         next(copy for copy in copies if not copy.exists()).write_bytes(path.read_bytes())
     write_whole(path, text)

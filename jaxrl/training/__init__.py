@@ -1,1 +1,1 @@
-"""The training run: its state, its loop and its reports."""
+"""A run under way: its state, the step, the loop with its hooks, and resuming."""

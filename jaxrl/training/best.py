@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
@@ -51,6 +50,3 @@ class Best:
         smoothed = self.average / (1 - _MEMORY**self.scores_seen)
         if self.scores_seen >= _WARM_UP and (self.score is None or smoothed >= self.score):
             self.weights, self.update, self.score = weights, metrics["update"], smoothed
-
-    def meta(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "weights"}

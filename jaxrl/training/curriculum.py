@@ -1,7 +1,7 @@
 """Which lesson each of `env.params` is in. Lessons only ever go forward."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrl.config.lessons import PROGRESS
@@ -9,6 +9,7 @@ from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import suggest
 from jaxrl.rollout.summary import Metrics, look_up
+from jaxrl.storage.stored_names import from_meta, to_meta
 
 
 @dataclass
@@ -37,10 +38,12 @@ class Curriculum:
         self._config = config
         self._lesson = dict.fromkeys(sorted(config.env.params), 0)
         self._windows: dict[str, dict[str, Window]] = {name: {} for name in self._lesson}
-        for name, own in (saved or {}).items():
+        for name, stored in (saved or {}).items():
             if name in self._lesson:
-                self._lesson[name] = min(own["lesson"], len(config.env.params[name]) - 1)
-                self._windows[name] = {metric: Window(**window) for metric, window in own["windows"].items()}
+                self._lesson[name] = min(stored["lesson"], len(config.env.params[name]) - 1)
+                self._windows[name] = {
+                    metric: Window(**from_meta(window)) for metric, window in stored["windows"].items()
+                }
 
     @property
     def lessons(self) -> list[int]:
@@ -64,7 +67,7 @@ class Curriculum:
 
     def meta(self) -> dict[str, Any]:
         return {
-            name: {"lesson": index, "windows": {key: asdict(own) for key, own in self._windows[name].items()}}
+            name: {"lesson": index, "windows": {key: to_meta(window) for key, window in self._windows[name].items()}}
             for name, index in self._lesson.items()
         }
 

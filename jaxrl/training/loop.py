@@ -1,54 +1,116 @@
-"""The loop of updates, and its reasons to stop."""
+"""The loop of updates, for one run or for those of a sweep, and its reasons to stop."""
 
-import shlex
 import threading
-from contextlib import closing, suppress
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from jaxrl.config import cluster
-from jaxrl.config.schema import Config
-from jaxrl.envs.host.worlds import Abandoned
-from jaxrl.envs.registry import OBJECT
-from jaxrl.errors import Interrupted
-from jaxrl.training.books import Books
-from jaxrl.training.display import Display
-from jaxrl.training.signals import stop_requests
+from jaxrl.envs.worlds import Abandoned
+from jaxrl.errors import JaxrlError, warn
+from jaxrl.reporting.display import Display
+from jaxrl.reporting.metrics import record
+from jaxrl.rollout.summary import Metrics, named_groups, to_python
+from jaxrl.runtime import cluster
+from jaxrl.runtime.interrupts import stop_requests
+from jaxrl.training.hook import Hook, LiveRun
+from jaxrl.training.hooks import Callback, hooks_for
+from jaxrl.training.lookahead import Lookahead
+from jaxrl.training.resume import Saver
+from jaxrl.training.run import ActiveRun
+from jaxrl.training.trainer import Update
+
+_Advance = Callable[[], list[Update]]
 
 
-def run_to_the_end(books: Books, run_dir: Path) -> None:
-    """However it ends, what was learnt is saved. Only a failure among several processes leaves no way to."""
-    config = books.trainer.config
-    with stop_requests() as stop, closing(Display(config.total_steps, books.shown_keys())) as display:
-        books.trainer.watch(stop)
+def run_to_the_end(
+    folders: Mapping[ActiveRun, Path], users: Sequence[Hook], callback: Callback | None = None, is_sweep: bool = False
+) -> bool:
+    """Returns whether all came to an end, and were not interrupted.
+
+    Either way what was learnt is saved. Only a failure among several processes leaves no way to.
+    """
+    runs = list(folders)
+    with ExitStack() as stack:
+        hooks = {run: stack.enter_context(hooks_for(run, folders[run], users, callback)) for run in runs}
+        savers = {run: stack.enter_context(closing(Saver(run, folders[run]))) for run in runs}
+        stop = runs[0].trainer.collector.worlds.stop = stack.enter_context(stop_requests())
+        total = sum(run.trainer.setup.config.total_steps for run in runs)
+        display = stack.enter_context(closing(Display(total, _shown_keys(runs[0]))))
+        advance, stopped = _stepper(runs, is_sweep, stack), False
         try:
-            with suppress(Abandoned):
-                _update_until(stop, books, display)
-        except Exception as error:
-            cluster.raise_if_lost(error)
+            while not (stopped or all(run.finished for run in runs)):
+                # One that has finished is stepped with the rest, and its results are dropped.
+                updates = {run: update for run, update in zip(runs, advance(), strict=True) if not run.finished}
+                lines = [_take_in(run, updates[run], hooks[run], folders[run], is_sweep) for run in updates]
+                display.show_mean([line for line in lines if line], sum(run.progress.decisions for run in runs))
+                stopped = any([_agree(run, savers[run], stop) for run in updates])  # noqa: C419
+        except Abandoned:
+            pass
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Exception):
+                cluster.raise_if_lost(error)
             if cluster.process_count() == 1:
-                books.save_and_wait()
+                _save_and_wait(list(savers.values()))
             raise
-        books.save_and_wait()
-    if not books.finished:
-        update = books.session.progress.update
-        raise Interrupted(f"Stopped after update {update}, and saved. {how_to_go_on('train', config, run_dir)}")
+        _save_and_wait(list(savers.values()))
+    return all(run.finished for run in runs)
 
 
-def how_to_go_on(command: str, config: Config, run_dir: Path) -> str:
-    if config.env.id.startswith(f"{OBJECT}:"):
-        return f"To go on:\n  jaxrl.{command}(env=..., run_dir={str(run_dir)!r}, resume=True)"
-    where = ", in each process and with its cluster options" if cluster.process_count() > 1 else ""
-    return f"To go on{where}:\n  jaxrl {command} --run-dir {shlex.quote(str(run_dir))} --resume"
+def _stepper(runs: list[ActiveRun], is_sweep: bool, stack: ExitStack) -> _Advance:
+    trainer = runs[0].trainer
+    if is_sweep:
+        step = trainer.step_together(len(runs))
+        return lambda: step([run.trainer.inputs(*run.position) for run in runs])
+    stepper = stack.enter_context(closing(Lookahead(trainer))) if trainer.runs_ahead else trainer
+    return lambda: [stepper.advance(*runs[0].position)]
 
 
-def _update_until(stop: threading.Event, books: Books, display: Display) -> None:
-    """Signals, clocks and callbacks differ from process to process, so all act on what any one has seen."""
-    trainer, session = books.trainer, books.session
-    stopped = False
-    while not (books.finished or stopped):
-        advance = trainer.advance(session.state, session.progress.decisions, session.conditions)
-        display.show(books.enter(advance, trainer.compilations))
-        seen = [stop.is_set(), books.called_off, books.save_is_due]
-        stopped, books.called_off, save_is_due = map(bool, cluster.largest_of_all(seen))
-        if save_is_due:
-            books.save()
+def _take_in(run: ActiveRun, update: Update, hooks: list[Hook], folder: Path, is_sweep: bool) -> Metrics | None:
+    try:
+        metrics = _record(run, update)
+        for hook in hooks:
+            run.called_off |= bool(hook.on_update(LiveRun(run, folder), metrics))
+        return metrics
+    except JaxrlError as error:
+        if not is_sweep or error.exit_status != JaxrlError.exit_status:
+            raise
+        warn(f"{folder.name} has stopped, and is left out of the table. {error}", set())
+        run.failed = True  # one that diverges does not take the others with it
+        return None
+
+
+def _record(run: ActiveRun, update: Update) -> Metrics:
+    trainer, (state, played, report), faults = run.trainer, update, update.report.faults
+    report = to_python(report.replace(faults=faults.replace(checks=())))
+    if trainer.runs_ahead:
+        state, played = run.state if report.faults.found else state, run.state.weights
+    run.state, run.latest = state, Update(state, played, report)
+    if report.faults.found:
+        trainer.raise_faults(faults)
+    started, run.updated_at = run.updated_at, time.monotonic()
+    facts = {"devices": trainer.layout.size, "compilations": len(trainer.traces)}
+    progress, hypers = run.progress, trainer.setup.hypers(run.progress.decisions)
+    progress.learning_rates = {name: float(hyper.learning_rate) for name, hyper in hypers.items()}
+    return record(progress, report.summary, report.learning, run.updated_at - started, facts) | run.curriculum.metrics()
+
+
+def _agree(run: ActiveRun, saver: Saver, stop: threading.Event) -> bool:
+    """Whether to stop. Signals, clocks and hooks differ from process to process, so all act on what any has seen."""
+    stopped, run.called_off, is_due = map(bool, cluster.largest_of_all([stop.is_set(), run.called_off, saver.is_due]))
+    if is_due or run.finished:
+        saver.save_run()
+    return stopped
+
+
+def _save_and_wait(savers: list[Saver]) -> None:
+    for saver in savers:
+        saver.save_run()
+        saver.wait()
+
+
+def _shown_keys(run: ActiveRun) -> list[str]:
+    of_groups = [f"{name}/life_return" for name in named_groups(run.trainer.setup.models)]
+    stats, league = run.trainer.collector.worlds.stat_names[:6], ["elo", "pool_score"] if run.league else []
+    lives = [*(of_groups or ["life_return"]), "life_length", "occupancy", "entropy"]
+    return [*league, *run.curriculum.metrics(), "episode_return", *stats, *lives]

@@ -1,198 +1,136 @@
-"""A run's state, and the step that every kind of world shares: learning from a rollout."""
+"""The step, compiled and spread over the run's devices, with what has to happen in Python before it."""
 
 import copy
-import threading
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from itertools import combinations
-from typing import Any, Self, cast
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
-from jaxrl.config.runtime import jit_for_once
+from jaxrl.arrays.resizing import grown
 from jaxrl.config.schema import Config
-from jaxrl.envs.registry import Worlds
-from jaxrl.errors import ConfigError
-from jaxrl.policy.model import Weights, build_models, learning
-from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.learn import Carry, LearnReport, learn
-from jaxrl.ppo.optimizer import init_optimizer
-from jaxrl.ppo.update import Learner
-from jaxrl.rollout.matches import score_table
+from jaxrl.policy.model import Weights
+from jaxrl.rollout.collector import PLAIN, TRAINING_STREAM, Conditions, Feed
 from jaxrl.rollout.players import Players
-from jaxrl.rollout.rivals import Rivals
-from jaxrl.rollout.summary import Summary, named_groups, summarize
-from jaxrl.rollout.tally import Tally, count
-from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.slots import across
+from jaxrl.runtime import cluster
+from jaxrl.runtime.backend import backend
+from jaxrl.runtime.devices import jit_for_once
+from jaxrl.runtime.sharding import BY_TICK, BY_WORLD, SHARED, Specs
+from jaxrl.selfplay.league import with_newcomers
 from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
-from jaxrl.training.best import check_best_by, measures
-from jaxrl.training.curriculum import check_measures
-from jaxrl.training.league import check_self_play
-from jaxrl.training.placement import BY_TICK, BY_WORLD, SHARED, Layout
+from jaxrl.training.setup import Setup
+from jaxrl.training.state import Episodes, TrainState, UpdateReport
+from jaxrl.training.step import Hypers, Learners, split_key, step
 
 
-class Ongoing(struct.PyTreeNode):
-    """The episodes in progress: the only part of a run that depends on the number of worlds and slots."""
-
-    play: Any  # JAX worlds and their agents' memories; None for Python worlds
-    carry: Carry
-    tally: Tally
+class Update(NamedTuple):
+    state: TrainState
+    played: dict[str, Weights]  # the weights that played the rollout
+    report: UpdateReport
 
 
-class RunState(struct.PyTreeNode):
-    key: jax.Array
-    learners: dict[str, Learner]
-    ongoing: Ongoing
-
-    @property
-    def weights(self) -> dict[str, Weights]:
-        return {name: learner.weights for name, learner in self.learners.items()}
+Inputs = tuple[TrainState, Hypers, Feed]
+STATE: Specs = TrainState(SHARED, SHARED, BY_WORLD)
+_FAULTS: Specs = Faults(SHARED, BY_TICK, SHARED)
+_UPDATE: Specs = Update(STATE, SHARED, UpdateReport(SHARED, SHARED, SHARED, SHARED, _FAULTS))
 
 
-class Conditions(struct.PyTreeNode):
-    """What the curriculum and the league set for a rollout. It is traced, so a change compiles nothing."""
-
-    lessons: Any = None  # [param]; None leaves them as they are
-    rivals: Rivals | None = None
-
-
-PLAIN = Conditions()
-
-
-class Report(struct.PyTreeNode):
-    """The few numbers that leave the device after an update."""
-
-    summary: Summary
-    learning: dict[str, LearnReport]
-    mates: dict[tuple[str, str], jax.Array]  # two groups had members in one team
-    faults: Faults
-    scores: jax.Array | None  # under self-play; see `score_table`
-
-
-Advance = tuple[RunState, dict[str, Weights], Report]  # the weights are those that played the rollout
-
-
-def _layouts() -> tuple[Any, Any, Any]:
-    shared: Any = SHARED
-    state, faults = RunState(shared, shared, cast(Any, BY_WORLD)), Faults(shared, cast(Any, BY_TICK))
-    return state, faults, (state, shared, Report(shared, shared, shared, faults, shared))
-
-
-STATE, FAULTS, ADVANCE = _layouts()
-
-
-class Trainer(ABC):
-    """The static half of a run. Its subclasses differ only in how they come by a `Trajectory`."""
-
-    def __init__(self, worlds: Worlds, config: Config, layout: Layout | None = None) -> None:
-        self.worlds, self.config = worlds, config
-        self.layout = layout or Layout([], worlds.count, worlds.count)
-        self.compilations = 0
-        self._init = jit_for_once(self._new_learners, static_argnums=1)
-        self._fit(worlds.spec)
-        names = measures(config, named_groups({**config.groups, **self.models}), worlds.stat_names)
-        check_best_by(config, names)
-        check_measures(config, names)
-        if config.self_play.enabled:
-            check_self_play(config, worlds.spec)
-        if worlds.spec.num_teams == 1 and not worlds.spec.parties:
-            self.check_teams(dict.fromkeys(combinations(self.learning, 2), True))
-
-    @abstractmethod
-    def start(self, key: jax.Array, update: int, conditions: Conditions) -> Ongoing:
-        """Reset the worlds, for a run that has had `update` updates."""
-
-    @abstractmethod
-    def advance(self, state: RunState, decisions: int, conditions: Conditions) -> Advance:
-        """Play a rollout and learn from it, `decisions` into the run. `state` is used up."""
-
-    def watch(self, stop: threading.Event) -> None:  # noqa: B027
-        """Once `stop` is set, `advance` may raise `Abandoned`, with the state left whole."""
-
-    def take_stats(self) -> dict[str, float]:
-        """Those that do not come with a rollout's episodes."""
-        return {}
-
-    def to_save(self, ongoing: Ongoing) -> Ongoing | None:
-        return None
-
-    def saved_types(self, conditions: Conditions) -> Ongoing | None:
-        """The shapes and types of what `to_save` gives."""
-        return None
+class Trainer:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.collector, self.layout = setup, setup.collector, setup.collector.layout
+        # Its step is started before the last one's report is read, and so cannot use up its state. Several processes
+        # wait for each other on the devices between updates, which such a step would hold up.
+        self.runs_ahead = self.collector.is_compiled and backend().runs_ahead and cluster.process_count() == 1
+        self.step = jax.jit(self._spread_step, donate_argnums=() if self.runs_ahead else 0)
+        self.traces: list[None] = []  # one for each compilation, and shared with its variants
+        self._new_learners = jit_for_once(lambda names, key: self.setup.new_learners(names, key), static_argnums=0)
+        self._reset = jit_for_once(self.layout.spread(self._reset_one_device, SHARED, (BY_WORLD, _FAULTS)))
+        self._collect_key = jax.jit(lambda key: split_key(key)[1])
+        self._upload = lru_cache(256)(lambda number: self.layout.place(jax.device_put(number), SHARED))
 
     def variant(self, config: Config) -> Self:
-        """For a config that differs only in what is not compiled. It shares this one's programs."""
+        """It shares this one's programs."""
         other = copy.copy(self)
-        other.config, other.ppo = config, {name: config.for_group(name).ppo for name in self.learning}
+        other.setup = self.setup.variant(config)
         return other
+
+    def new_learners(self, key: jax.Array, names: Collection[str]) -> Learners:
+        return self._new_learners(tuple(name for name in self.setup.learning if name in names), key)
+
+    def reset(self, key: jax.Array, update: int, conditions: Conditions) -> Episodes:
+        """New episodes, for a run that has had `update` updates."""
+        self.collector.open([self.setup.config.seed, TRAINING_STREAM, update], conditions)
+        episodes, faults = self._reset(*self.layout.place((key, conditions), SHARED))
+        self.raise_faults(faults)
+        return episodes
+
+    def episode_types(self, conditions: Conditions) -> Episodes:
+        """The shapes and types of this process's part."""
+        types = jax.eval_shape(self._reset_one_device, jax.eval_shape(jax.random.key, 0), conditions)[0]
+        return jax.tree.map(lambda like: jax.ShapeDtypeStruct((self.layout.rows, *like.shape[1:]), like.dtype), types)
+
+    def advance(self, state: TrainState, decisions: int, conditions: Conditions) -> Update:
+        """Play a rollout and learn from it, `decisions` into the run. `state` is used up."""
+        return self.step(*self.inputs(state, decisions, conditions))
+
+    def inputs(self, state: TrainState, decisions: int, conditions: Conditions) -> Inputs:
+        """Python worlds play here. They may gain slots and groups on the way, and the state then grows with them."""
+        layout, key, before = self.layout, self.layout.own_part(state.key), self.setup
+
+        def players_for(spec: WorldSpec) -> Players:
+            nonlocal state
+            if spec is not self.setup.spec:
+                self.setup = replace(self.setup, spec=spec)
+                if new := self.setup.learning.keys() - state.learners.keys():
+                    state = state.replace(learners=state.learners | self.new_learners(key, new))
+            weights = layout.own_part(state.weights)
+            if opponents := conditions.opponents:
+                opponents = opponents.replace(pool=with_newcomers(opponents.pool, weights, len(opponents.chances) - 1))
+            return self.setup.players(weights, opponents)
+
+        feed = self.collector.prepare(players_for, self._collect_key(key), conditions)
+        if self.setup is not before:
+            types = jax.eval_shape(
+                partial(self.setup.new_episodes, None, max(self.collector.worlds.count, layout.rows))
+            )
+            state = state.replace(episodes=jax.device_put(grown(layout.own_part(state.episodes, BY_WORLD), types)))
+        hypers = jax.tree.map(self._upload, self.setup.hypers(decisions))  # most are the same for the whole run
+        return layout.place((state, hypers, feed), self.specs(feed))
+
+    def specs(self, feed: Feed) -> Specs:
+        """Of the step's inputs."""
+        return STATE, SHARED, self.collector.specs(feed)
+
+    def step_together(self, count: int) -> Callable[[list[Inputs]], list[Update]]:
+        """For several runs. They are stacked only inside it, so each keeps the state that it would have alone."""
+
+        def steps(inputs: list[Inputs]) -> list[Update]:
+            stacked = jax.vmap(self._step_one_device)(*jax.tree.map(lambda *arrays: jnp.stack(arrays), *inputs))
+            return [jax.tree.map(lambda array, index=index: array[index], stacked) for index in range(count)]
+
+        return jax.jit(self.layout.spread(steps, ([self.specs(PLAIN)] * count,), [_UPDATE] * count))
 
     def raise_faults(self, faults: Faults) -> None:
         if faults.found:
             raise_first(self.layout.whole(faults))
 
-    def players(self, weights: Mapping[str, Weights], rivals: Rivals | None = None) -> Players:
-        return Players(self.spec, self.models, weights, self.learning if rivals else {}, rivals)
+    def _spread_step(self, state: TrainState, hypers: Hypers, feed: Feed = PLAIN) -> Update:
+        return self.layout.spread(self._step_one_device, self.specs(feed), _UPDATE)(state, hypers, feed)
 
-    def hypers(self, decisions: int) -> dict[str, Hyper]:
-        return {name: Hyper.at(decisions / self.config.total_steps, ppo) for name, ppo in self.ppo.items()}
+    def _step_one_device(self, state: TrainState, hypers: Hypers, feed: Feed) -> Update:
+        """After a fault the state comes back as it went in, so there is always a sound one to save.
 
-    def init_learners(self, key: jax.Array, names: Collection[str] | None = None) -> dict[str, Learner]:
-        return self._init(key, tuple(name for name in self.learning if names is None or name in names))
+        A trainer that runs ahead gives back nothing of the old state, which its caller still has.
+        """
+        self.traces.append(None)
+        stepped, report = step(self.setup, state, hypers, feed)
+        if self.runs_ahead:
+            return Update(stepped, {}, report)
+        return Update(jax.lax.cond(report.faults.found, lambda: state, lambda: stepped), state.weights, report)
 
-    def check_teams(self, mates: Mapping[tuple[str, str], Any]) -> None:
-        """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
-        for (one, other), are_mates in mates.items():
-            for key in ("gamma", "gae_lambda"):
-                if are_mates and getattr(self.ppo[one], key) != getattr(self.ppo[other], key):
-                    raise ConfigError(
-                        f"The groups '{one}' and '{other}' are in one team, so they must share ppo.{key}. "
-                        "Set it at the top level, or put them in different teams."
-                    )
-
-    def _fit(self, spec: WorldSpec) -> None:
-        self.spec = spec
-        self.models = build_models(spec, self.config)
-        self.learning = learning(self.models)
-        self.ppo = {name: self.config.for_group(name).ppo for name in self.learning}
-
-    def _new_learners(self, key: jax.Array, names: tuple[str, ...]) -> dict[str, Learner]:
-        keys = jax.random.split(key, len(names))
-        weights = {name: self.learning[name].init(key) for name, key in zip(names, keys, strict=True)}
-        return {name: Learner(own, init_optimizer(own.params)) for name, own in weights.items()}
-
-    def _no_episodes_yet(self, play: Any, worlds: int) -> Ongoing:
-        return Ongoing(play, Carry.empty(self.learning, worlds, self.spec.num_teams), Tally.zeros(self.spec, worlds))
-
-    def _digest(
-        self, state: RunState, trajectory: Trajectory, play: Any, faults: Faults, hypers: dict[str, Hyper]
-    ) -> Advance:
-        """After a fault the state comes back as it went in, so there is always a sound one to save."""
-        self.compilations += 1  # this body runs only while JAX traces it
-        key, _, learn_key = split_key(state.key)
-        ongoing = state.ongoing
-        learners, carry, learnt = learn(
-            self.models, self.ppo, state.learners, trajectory, ongoing.carry, hypers, learn_key
-        )
-        tally, sums = count(ongoing.tally, trajectory)
-        # Sums of huge but finite rewards can overflow, and no checkpoint may hold the result.
-        held = {name: own.replace(earned=_finite(own.earned)) for name, own in carry.open.items()}
-        carry, tally = Carry(held, _finite(carry.team_estimate)), jax.tree.map(_finite, tally)
-        stepped = RunState(key, learners, Ongoing(play, carry, tally))
-        kept = jax.lax.cond(faults.found, lambda: state, lambda: stepped)
-        mates = {(a, b): (sums.groups[a].teams & sums.groups[b].teams).any() for a, b in combinations(self.learning, 2)}
-        scores = score_table(trajectory, sums, self.config.self_play.pool_size + 2) if trajectory.matchups else None
-        summary = summarize(trajectory, sums, self.layout.worlds if self.layout.size > 1 else None)
-        return kept, state.weights, Report(summary, learnt, across.total(mates), faults, scores)
-
-
-def split_key(key: jax.Array) -> Any:
-    """The keys for the next update, for this one's rollout, and for its learning."""
-    return jax.random.split(key, 3)
-
-
-def _finite(array: jax.Array) -> jax.Array:
-    return jnp.nan_to_num(array) if jnp.issubdtype(array.dtype, jnp.floating) else array
+    def _reset_one_device(self, key: jax.Array, conditions: Conditions) -> tuple[Episodes, Faults]:
+        play, faults = self.collector.reset(self.setup.players({}, conditions.opponents), key, conditions)
+        return self.setup.new_episodes(play, self.collector.worlds_a_device), faults

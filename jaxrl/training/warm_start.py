@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from jaxrl.config import cluster
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
+from jaxrl.runtime import cluster
 from jaxrl.storage.policies import check_group_fits, counterparts, read_policies, weights_from
 
 
@@ -18,7 +18,7 @@ def earlier_weights(config: Config, models: Mapping[str, Model], say: Callable[[
     """For the groups that the earlier run has a policy for."""
     with cluster.together():
         weights = _read(config, models, say)
-    checksum = zlib.crc32(b"".join(np.asarray(own).tobytes() for own in jax.tree.leaves(weights)))
+    checksum = zlib.crc32(b"".join(np.asarray(array).tobytes() for array in jax.tree.leaves(weights)))
     cluster.refuse_differences("weights in init_from", {"their checksum": checksum})
     return weights
 

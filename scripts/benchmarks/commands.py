@@ -11,14 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import Findings
-from jaxrl.storage.metrics_log import read_metrics
+from jaxrl.reporting.metrics_log import read_metrics
 
 SCRIPTS = Path(__file__).parents[1]
-
-
-def environment(**more: str) -> dict[str, str]:
-    """This process may hold the accelerator too."""
-    return {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **more}
 
 
 def follow_run(arguments: list[str], cache: str) -> Generator[tuple[float, dict[str, Any]], None, None]:
@@ -26,7 +21,7 @@ def follow_run(arguments: list[str], cache: str) -> Generator[tuple[float, dict[
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, str(SCRIPTS / "train.py"), *arguments, "--run-dir", folder]
         started, seen, size, log = time.perf_counter(), 0, 0, Path(folder) / "metrics.jsonl"
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment(XDG_CACHE_HOME=cache))
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"XDG_CACHE_HOME": cache})
         try:
             while True:
                 status = process.poll()

@@ -10,20 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config.schema import PPOConfig
+from jaxrl.arrays.masking import where_slots
+from jaxrl.arrays.moments import Moments
+from jaxrl.arrays.packed import merge_axes
 from jaxrl.policy.distribution import Distribution
-from jaxrl.policy.model import Model, with_value_moments
+from jaxrl.policy.model import with_value_moments
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.learn import Carry, all_returns
+from jaxrl.ppo.learner import GroupSetup, Learner
 from jaxrl.ppo.loss import Batch
-from jaxrl.ppo.returns import Returns
-from jaxrl.ppo.update import Learner, gradient_step, standardize
+from jaxrl.ppo.returns import Carry, Returns, all_returns
+from jaxrl.ppo.update import gradient_step, standardize
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Choice, Decision, GroupTrajectory, Trajectory
-from jaxrl.slots.events import where_slots
-from jaxrl.slots.moments import Moments
-from jaxrl.slots.packed import merge_axes
-from jaxrl.training.trainer import Trainer
+from jaxrl.training.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -43,21 +42,18 @@ class DensePlayers(Players):
 
 
 def dense_learn(
-    trainer: Trainer, length: int, learners: Any, trajectory: Trajectory, carry: Carry, hypers: Any, key: jax.Array
+    setup: Setup, length: int, learners: Any, trajectory: Trajectory, carry: Carry, hypers: Any, key: jax.Array
 ) -> tuple[dict[str, Learner], Carry]:
     """In sequences of `length` ticks. It suits worlds in which no one waits."""
     returns, carry = all_returns(trajectory, carry, hypers)
     return {
-        name: _update(
-            model, trainer.ppo[name], length, learners[name], trajectory.groups[name], returns[name], hypers[name], key
-        )
-        for name, model in trainer.learning.items()
+        name: _update(group, length, learners[name], trajectory.groups[name], returns[name], hypers[name], key)
+        for name, group in setup.groups.items()
     }, carry
 
 
 def _update(
-    model: Model,
-    config: PPOConfig,
+    setup: GroupSetup,
     length: int,
     learner: Learner,
     group: GroupTrajectory,
@@ -72,21 +68,21 @@ def _update(
     starts = jax.tree.map(lambda array: merge_axes(array[::length], 3), group.decision.memory)
     whole = Batch(group.decision.replace(memory=None), advantage, returns.target, returns.ready, group.presence.born)
     flat, slots = merge_axes(whole, 3), returns.ready[0].size
-    sequences, size = returns.ready.size // length, config.minibatch_size // length
+    sequences, size = returns.ready.size // length, setup.ppo.minibatch_size // length
 
     def step(learner: Learner, chosen: jax.Array) -> tuple[Learner, None]:
         index = (chosen // slots * length + jnp.arange(length)[:, None]) * slots + chosen % slots
         batch = jax.tree.map(lambda array: array[index], flat)
-        is_first = (jnp.arange(length) == 0)[:, None]
-        memory = jax.tree.map(lambda array: is_first[..., None] * array[chosen], starts)  # and zeros at a birth
+        is_first = (jnp.arange(length) == 0)[:, None]  # at a birth, memory is reloaded with zeros
+        memory = jax.tree.map(lambda array: is_first[..., None] * array[chosen].astype(jnp.float32), starts)
         batch = batch.replace(decision=batch.decision.replace(memory=memory), reload=batch.reload | is_first)
-        return gradient_step(model, config, learner, batch, hyper)[0], None
+        return gradient_step(setup, learner, batch, hyper)[0], None
 
-    orders = jax.vmap(jax.random.permutation, (0, None))(jax.random.split(key, config.epochs), sequences)
+    orders = jax.vmap(jax.random.permutation, (0, None))(jax.random.split(key, setup.ppo.epochs), sequences)
     learner, _ = jax.lax.scan(step, learner, orders.reshape(-1, size))
     seen = {
-        name: own.merge(Moments.of(group.decision.obs[name], group.trained))
-        for name, own in learner.weights.obs_moments.items()
+        name: part.merge(Moments.of(group.decision.obs[name], group.trained))
+        for name, part in learner.weights.obs_moments.items()
     }
     return learner.replace(weights=learner.weights.replace(obs_moments=seen))
 

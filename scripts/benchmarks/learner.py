@@ -13,34 +13,35 @@ from benchmarks.rigs import (
     crowd_trainer,
     device_counts,
     device_trainer,
+    ecosystem_keys,
     placed,
     rollout_program,
     update_program,
 )
 from benchmarks.timing import Findings, Program, race, sized
 from jaxrl.policy.model import Model
-from jaxrl.training.session import begin
+from jaxrl.training.run import begin
 
 _TARGETS = {1.0: 1.25, 0.5: None, 0.25: 4.5, 0.1: 10.0}  # by occupancy
 
 
 def update_against_dense(found: Findings) -> None:
     trainer = crowd_trainer(list(_TARGETS), sized(16, 512), ppo={"minibatch_size": sized(1024, 32768)})
-    state, ppo = begin(trainer).state, trainer.config.ppo
+    state, ppo = begin(trainer).state, trainer.setup.config.ppo
     rollout = rollout_program(trainer, state)
     states = {occupancy: at_lesson(trainer, state, index) for index, occupancy in enumerate(_TARGETS)}
-    played = {occupancy: rollout(own) for occupancy, own in states.items()}
+    played = {occupancy: rollout(start) for occupancy, start in states.items()}
     lengths = {"packed": None, "dense": ppo.rollout_length, "dense, short rows": ppo.sequence_length}
     updates = {name: update_program(trainer, state, played[1.0], length) for name, length in lengths.items()}
     # The baseline does the same work whoever is alive, so it is timed at the two ends only.
-    cases = [(name, own) for name in updates for own in played if name == "packed" or own in (1.0, 0.1)]
-    runs = {(name, own): partial(updates[name], state, played[own]) for name, own in cases}
-    runs |= {("rollout", own): partial(rollout, states[own]) for own in _TARGETS}
+    cases = [(name, share) for name in updates for share in played if name == "packed" or share in (1.0, 0.1)]
+    runs = {(name, share): partial(updates[name], state, played[share]) for name, share in cases}
+    runs |= {("rollout", share): partial(rollout, states[share]) for share in _TARGETS}
     seconds = race(runs)
-    for (name, occupancy), own in seconds.items():
+    for (name, occupancy), taken in seconds.items():
         label = f"crowd at {occupancy:.0%}: {name if name == 'rollout' else f'update, {name}'}"
-        found.program(label, updates.get(name, rollout), own, int(played[occupancy].groups["agent"].trained.sum()))
-        found.by_occupancy.setdefault(name, {})[occupancy] = own
+        found.program(label, updates.get(name, rollout), taken, int(played[occupancy].groups["agent"].trained.sum()))
+        found.by_occupancy.setdefault(name, {})[occupancy] = taken
     for name in list(updates)[1:]:
         for occupancy, target in _TARGETS.items():
             ratio = (
@@ -53,14 +54,13 @@ def update_against_dense(found: Findings) -> None:
 
 def ecosystem_against_dense(found: Findings) -> None:
     """With the learning rate at zero, so that both meet the same populations."""
-    keys: dict[str, Any] = {"env.num_envs": sized(8, 256), "ppo.minibatch_size": sized(1024, 32768)}
-    trainer = device_trainer({"env": "ecosystem"}, **keys)
+    trainer = device_trainer(**ecosystem_keys())
     loops = {"packed": Loop(trainer, frozen=True), "dense": Loop(trainer, dense=True, frozen=True)}
     seconds = race({name: partial(_a_year, loop) for name, loop in loops.items()}, rounds=2)
-    slots = sum(group.capacity for group in trainer.spec.groups.values()) * trainer.worlds.count
+    slots = sum(group.capacity for group in trainer.setup.spec.groups.values()) * trainer.collector.worlds.count
     for name, loop in loops.items():
         found.program(f"ecosystem: whole loop, {name}", loop.program, seconds[name] / 3, np.mean(loop.decisions[3:]))
-    occupancy = np.mean(loops["packed"].decisions[3:]) / slots / trainer.config.ppo.rollout_length
+    occupancy = np.mean(loops["packed"].decisions[3:]) / slots / trainer.setup.config.ppo.rollout_length
     found.ratio(
         f"Whole loop against dense, ecosystem at {occupancy:.0%} occupancy", seconds["dense"] / seconds["packed"], 3
     )
@@ -74,10 +74,10 @@ def _a_year(loop: Loop) -> None:
 def loop_by_occupancy(found: Findings) -> None:
     occupancies = (3 / 24, 20 / 24)
     trainer = crowd_trainer(occupancies, sized(24, 512), ppo={"epochs": 4, "minibatch_size": sized(1024, 32768)})
-    loops = {own: Loop(trainer, at=index) for index, own in enumerate(occupancies)}
+    loops = {share: Loop(trainer, at=index) for index, share in enumerate(occupancies)}
     seconds = race(loops)
-    for own, loop in loops.items():
-        found.program(f"crowd at {own:.1%}: whole loop, 4 epochs", loop.program, seconds[own], loop.decisions[-1])
+    for share, loop in loops.items():
+        found.program(f"crowd at {share:.1%}: whole loop, 4 epochs", loop.program, seconds[share], loop.decisions[-1])
     found.ratio("Whole loop at 12.5% against 83% occupancy", seconds[occupancies[1]] / seconds[occupancies[0]], 5)
 
 
@@ -91,11 +91,11 @@ def share_of_the_limit(found: Findings) -> None:
         trainer = trainers[""]
         state = begin(trainer).state
         played = rollout_program(trainer, state)(state)
-        updates = {end: update_program(own, state, played) for end, own in trainers.items()}
-        runs = {end: partial(updates[end], *placed(own, state, played)) for end, own in trainers.items()}
+        updates = {end: update_program(spread, state, played) for end, spread in trainers.items()}
+        runs = {end: partial(updates[end], *placed(spread, state, played)) for end, spread in trainers.items()}
         seconds = race(runs | {"limit": partial(multiply, matrix, matrix)})
         limit, decisions = 2 * side**3 / seconds["limit"], played.groups["agent"].trained.size
-        flops = training_flops(trainer.models["agent"]) * decisions * trainer.config.ppo.epochs
+        flops = training_flops(trainer.setup.models["agent"]) * decisions * trainer.setup.config.ppo.epochs
         for end, update in updates.items():
             found.program(f"crowd at 100%: update, LSTM {hidden}{end}", update, seconds[end], decisions)
             share = 100 * flops / seconds[end] / limit
@@ -106,16 +106,16 @@ def training_flops(model: Model) -> int:
     """For one decision: a product with each matrix, and one for each of its gradients. Observations need none."""
     params = model.weight_types().params
     first = params["tower"]["encoder"]["layers"][0]["kernel"]
-    return 2 * (3 * sum(own.size for own in jax.tree.leaves(params) if own.ndim == 2) - first.size)
+    return 2 * (3 * sum(array.size for array in jax.tree.leaves(params) if array.ndim == 2) - first.size)
 
 
 def scaling(found: Findings) -> None:
     base = {"worlds": sized(8, 128), "slots": 16, "rollout length": 32}
     sizes = {"base": base} | {name: base | {name: 10 * size} for name, size in base.items()}
     loops = {}
-    for name, own in sizes.items():
-        ppo = {"rollout_length": own["rollout length"], "minibatch_size": sized(1024, 16384)}
-        loops[name] = Loop(crowd_trainer([0.5], own["worlds"], own["slots"], ppo=ppo))
+    for name, size_of in sizes.items():
+        ppo = {"rollout_length": size_of["rollout length"], "minibatch_size": sized(1024, 16384)}
+        loops[name] = Loop(crowd_trainer([0.5], size_of["worlds"], size_of["slots"], ppo=ppo))
     seconds = race(loops, rounds=3)
     for name, loop in loops.items():
         label = f"crowd at 50%: whole loop, {name if name == 'base' else f'10x {name}'}"

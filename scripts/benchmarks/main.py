@@ -1,6 +1,5 @@
 """The benchmark's command line."""
 
-import os
 import platform
 import sys
 import time
@@ -12,10 +11,10 @@ from typing import Annotated
 import jax
 import typer
 
-from benchmarks import commands, learner, peers, processes, report
+from benchmarks import commands, learner, peers, processes, report, variants
 from benchmarks.timing import Findings
-from jaxrl.config.runtime import describe_device
 from jaxrl.errors import suggest
+from jaxrl.runtime.devices import describe_device
 
 PARTS: dict[str, Callable[[Findings], None]] = {
     "start": commands.start_up,
@@ -29,7 +28,10 @@ PARTS: dict[str, Callable[[Findings], None]] = {
     "memorax": peers.against_memorax,
     "sb3": peers.against_sb3,
 }
-ON_REQUEST: dict[str, Callable[[Findings], None]] = {"solve": peers.time_to_solve_cartpole}
+ON_REQUEST: dict[str, Callable[[Findings], None]] = {
+    "solve": peers.time_to_solve_cartpole,
+    "variants": variants.against_each_other,
+}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -41,18 +43,21 @@ def main(
         "runs/benchmark"
     ),
     trace: Annotated[bool, typer.Option("--trace", help="Write a profiler trace of one update of arena.")] = False,
+    lock: Annotated[Path | None, typer.Option(help="Time the variants only once this lock file is free.")] = None,
 ) -> None:
     """Measure the trainer against the dense baseline, its peers and the machine's limit."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # some parts start trainers beside this process
     jax.config.update("jax_num_cpu_devices", 2)  # the second is used only where a figure says so
-    parts = PARTS | ON_REQUEST | {"arena": partial(learner.arena_loop, trace=str(out / "trace") if trace else None)}
+    names, folder = list(only or PARTS), str(out / "trace") if trace else None
+    parts = PARTS | ON_REQUEST | {"variants": partial(variants.against_each_other, trace=folder, lock=lock)}
+    if trace and "variants" not in names:
+        parts["arena"], names = partial(learner.arena_loop, trace=folder), [*names, "arena"]
     for name in set(only or ()) - parts.keys():
         raise typer.BadParameter(f"there is no part '{name}'. {suggest(name, parts)}")
     out.mkdir(parents=True, exist_ok=True)
     found, device = Findings(), jax.devices()[0]
     machine = {"device": describe_device(device), "jax": jax.__version__, "python": platform.python_version()}
     print(*(f"{key} {value}" for key, value in machine.items()), sep=", ")
-    for name in dict.fromkeys([*(only or PARTS), *["arena"] * trace]):
+    for name in dict.fromkeys(names):
         started = time.perf_counter()
         parts[name](found)
         report.write(found, machine, out)

@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxrl
 from benchmarks import sb3
-from benchmarks.commands import SCRIPTS, environment, follow_run
+from benchmarks.commands import SCRIPTS, follow_run
 from benchmarks.rigs import Loop, device_counts, device_trainer
 from benchmarks.timing import Findings, Program, race, sized
 
@@ -29,8 +29,8 @@ def against_sb3(found: Findings) -> None:
     for settings, target in _SB3_TARGETS.items():
         worlds, ticks, minibatch, epochs = settings
         name, seconds = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs", _in_turns(*settings)
-        for trainer, own in seconds.items():
-            found.program(f"CartPole-v1, {name}: {trainer}", None, own, worlds * ticks)
+        for trainer, taken in seconds.items():
+            found.program(f"CartPole-v1, {name}: {trainer}", None, taken, worlds * ticks)
         found.ratio(f"Against sb3-contrib, {name}", seconds["sb3-contrib"] / seconds["jaxrl"], target)
 
 
@@ -49,7 +49,7 @@ def _in_turns(worlds: int, ticks: int, minibatch: int, epochs: int) -> dict[str,
 
     with tempfile.TemporaryDirectory() as folder, closing(_theirs(*settings)) as theirs, redirect_stdout(io.StringIO()):
         jaxrl.train(run_dir=folder, callback=take_turns, devices=1, **sb3.equal_keys(*settings))
-    return {name: float(np.median(own[1:])) for name, own in seconds.items()}
+    return {name: float(np.median(times[1:])) for name, times in seconds.items()}
 
 
 def time_to_solve_cartpole(found: Findings) -> None:
@@ -105,7 +105,7 @@ def _theirs(*settings: int) -> Generator[tuple[float, float, float], None, None]
     """The seconds so far, those of this update, and the recent return. It waits until the next is asked for."""
     command, started = [sys.executable, "-m", sb3.__name__, *map(str, settings)], time.perf_counter()
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, cwd=SCRIPTS, env=environment(), stdin=pipe, stdout=pipe, text=True) as process:
+    with subprocess.Popen(command, cwd=SCRIPTS, stdin=pipe, stdout=pipe, text=True) as process:
         try:
             for line in process.stdout or ():
                 seconds, _, recent = map(float, line.split())

@@ -11,10 +11,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from benchmarks.commands import SCRIPTS, environment
+from benchmarks.commands import SCRIPTS
 from benchmarks.rigs import device_trainer
-from benchmarks.timing import Findings
-from jaxrl.storage.metrics_log import read_metrics
+from benchmarks.timing import Findings, sized
+from jaxrl.reporting.metrics_log import read_metrics
 
 _DECISIONS, _WARM_UP = 200_000, 2
 
@@ -22,11 +22,11 @@ _DECISIONS, _WARM_UP = 200_000, 2
 def two_against_one(found: Findings) -> None:
     """On the default run. `doubled` gives each of two processes all that the one had."""
     cores = sorted(os.sched_getaffinity(0))[:2] if hasattr(os, "sched_getaffinity") else []
-    if jax.default_backend() != "cpu" or len(cores) < 2:
+    if sized(False, True) or len(cores) < 2:
         found.notes.append("Two processes were not measured: that needs two CPU cores on Linux.")
         return
     trainer = device_trainer()
-    worlds, minibatch = trainer.config.env.num_envs, trainer.config.ppo.minibatch_size
+    worlds, minibatch = trainer.setup.config.env.num_envs, trainer.setup.config.ppo.minibatch_size
     doubled = [f"env.num_envs={2 * worlds}", f"ppo.minibatch_size={2 * minibatch}", f"total_steps={2 * _DECISIONS}"]
     one, steps = _run(cores[:1], [])
     for name, keys in {"the same config": [], "worlds and minibatch doubled": doubled}.items():
@@ -34,7 +34,7 @@ def two_against_one(found: Findings) -> None:
     with ThreadPoolExecutor() as pool:  # virtual cores may share a real one, so the ceiling can be far below 2
         apart = [speed for speed, _ in pool.map(lambda core: _run([core], []), cores)]
     found.ratio("Two unconnected runs against one", 2 * min(apart) / one)
-    gradient = sum(4 * own.size for own in jax.tree.leaves(trainer.models["agent"].weight_types().params))
+    gradient = sum(4 * array.size for array in jax.tree.leaves(trainer.setup.models["agent"].weight_types().params))
     found.notes.append(f"An update sums {steps:.0f} gradients of {gradient:,} bytes. One core made {one:,.0f}/s.")
 
 
@@ -48,7 +48,6 @@ def _run(cores: list[int], keys: list[str]) -> tuple[float, float]:
             subprocess.Popen(
                 ["taskset", "-c", str(core), *command, *([*joining, "--process-id", str(index)] if cores[1:] else [])],
                 stdout=subprocess.DEVNULL,
-                env=environment(),
             )
             for index, core in enumerate(cores)
         ]

@@ -12,29 +12,31 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from benchmarks.timing import Findings
-from jaxrl.deploy.plots.style import COLOURS, new_figure, save, tidy
+from jaxrl.reporting.plots.style import COLOURS, new_figure, save, tidy
 
 
 def show(found: Findings, with_targets: bool) -> None:
     numbers = (Column(name, justify="right") for name in ("Compile s", "Run ms", "Decisions/s", "Peak MB"))
     programs = Table("Program", *numbers, box=box.SIMPLE)
-    for own in found.programs:
+    for row in found.programs:
         costs = (
-            own["compile_seconds"],
-            1e3 * own["seconds"],
-            own["decisions_per_second"],
-            (own["peak_bytes"] or 0) / 1e6,
+            row["compile_seconds"],
+            1e3 * row["seconds"],
+            row["decisions_per_second"],
+            (row["peak_bytes"] or 0) / 1e6,
         )
-        programs.add_row(own["name"], *(f"{value:,.{1 if value < 100 else 0}f}" if value else "" for value in costs))
+        programs.add_row(row["name"], *(f"{value:,.{1 if value < 100 else 0}f}" if value else "" for value in costs))
     ratios = Table("What", Column("Measured", justify="right"), *["Target", ""] * with_targets, box=box.SIMPLE)
-    for own in found.ratios:
-        ratios.add_row(own["what"], f"{own['value']:.3g}{own['unit']}", *(_verdict(own) if with_targets else ()))
-    Console(width=120).print(programs, ratios, *found.notes, sep="\n", highlight=False)
+    for row in found.ratios:
+        ratios.add_row(row["what"], f"{row['value']:.3g}{row['unit']}", *(_verdict(row) if with_targets else ()))
+    Console(width=120).print(programs, ratios, *found.notes, *found.failures, sep="\n", highlight=False)
 
 
 def write(found: Findings, machine: dict[str, Any], folder: Path) -> None:
     data = asdict(found) | {"machine": machine}
-    data["ratios"] = [own | {"value": own["value"] if math.isfinite(own["value"]) else None} for own in found.ratios]
+    data["ratios"] = [
+        ratio | {"value": ratio["value"] if math.isfinite(ratio["value"]) else None} for ratio in found.ratios
+    ]
     (folder / "benchmark.json").write_text(json.dumps(data, indent=1), encoding="utf-8")
     if found.by_occupancy:
         save(_chart(found, machine["device"]), folder / "occupancy.png")
@@ -50,7 +52,7 @@ def _verdict(ratio: dict[str, Any]) -> tuple[str, str]:
 def _chart(found: Findings, device: str) -> Any:
     figure = new_figure(6.4, 3.8)
     axes = figure.add_subplot()
-    updates = {name: own for name, own in found.by_occupancy.items() if name != "rollout"}
+    updates = {name: times for name, times in found.by_occupancy.items() if name != "rollout"}
     for (name, seconds), colour in zip(updates.items(), COLOURS, strict=False):
         axes.plot(list(seconds), list(seconds.values()), "o-", color=colour, label=name)
     axes.set(xlabel="share of slots alive", ylabel="seconds", xlim=(0, 1.03), ylim=(0, None))

@@ -18,6 +18,7 @@ class Findings:
     ratios: list[dict[str, Any]] = field(default_factory=list)
     programs: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
     by_occupancy: dict[str, dict[float, float]] = field(default_factory=dict)  # seconds an update, for the chart
 
     def ratio(self, what: str, value: float, target: float | None = None, unit: str = "x", most: bool = False) -> None:
@@ -37,12 +38,16 @@ class Program:
         started = time.perf_counter()
         self._compiled = jitted.lower(*arguments).compile()
         self.compile_seconds = time.perf_counter() - started
-        sizes = self._compiled.memory_analysis()
-        parts = (sizes.argument_size_in_bytes, sizes.output_size_in_bytes, sizes.temp_size_in_bytes)
-        self.peak_bytes = sum(parts) - sizes.alias_size_in_bytes
+        self.peak_bytes = peak_bytes(self._compiled)
 
     def __call__(self, *arguments: Any) -> Any:
         return jax.block_until_ready(self._compiled(*arguments))
+
+
+def peak_bytes(compiled: Any) -> int:
+    sizes = compiled.memory_analysis()
+    parts = (sizes.argument_size_in_bytes, sizes.output_size_in_bytes, sizes.temp_size_in_bytes)
+    return sum(parts) - sizes.alias_size_in_bytes
 
 
 def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> dict[Any, float]:
@@ -53,8 +58,8 @@ def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> d
             started = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - started)
-    return {name: float(np.median(own[1:])) for name, own in seconds.items()}
+    return {name: float(np.median(times[1:])) for name, times in seconds.items()}
 
 
 def sized(on_cpu: Any, on_accelerator: Any) -> Any:
-    return on_cpu if jax.default_backend() == "cpu" else on_accelerator
+    return on_cpu if jax.devices()[0].platform == "cpu" else on_accelerator

@@ -4,9 +4,9 @@ import pytest
 from gymnasium import spaces
 
 import jaxrl
+from jaxrl.commands.evaluate import score
 from jaxrl.config.load import load_config
-from jaxrl.deploy.evaluate import score
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.rollout.players import random_players
 
 

@@ -20,7 +20,7 @@ from jaxrl.deploy.exports.verify import largest_difference
 from jaxrl.slots.spaces import space_from_json
 from jaxrl.storage import policy_file
 from tests.support.policies import policy
-from tests.support.runs import ROOT, assert_refused, run_cli
+from tests.support.runs import ROOT, assert_refused, examples, run_cli
 
 OBSERVATIONS = {
     "flat": spaces.Box(-1, 1, (2, 3)),
@@ -169,3 +169,11 @@ def test_the_script_in_the_docs_plays_a_memory_task_without_jax():
     assert result["episode_return"] > 0  # without memory it is -0.5
     score = float(printed.stdout.split()[-1])
     assert score == pytest.approx(result["episode_return"], abs=5 * result["episode_return_stderr"] + 1e-3)
+
+
+@pytest.mark.slow
+def test_a_users_own_memory_goes_to_onnx_through_jax2onnx():
+    pytest.importorskip("jax2onnx")
+    Path("leaky.py").write_text(examples("docs/extending.md")[3])
+    leaky = policy(spaces.Box(-1, 1, (3,)), ACTIONS["discrete"], memory="leaky.py:Leaky", memory_units=5)
+    assert write_checked(Path("own.onnx"), FORMATS["onnx"], *leaky) < 1e-4

@@ -10,14 +10,14 @@ from PIL import Image, ImageSequence
 
 import jaxrl
 from jaxrl.config.load import load_config, to_yaml
-from jaxrl.deploy.plots.curves import draw_curves
-from jaxrl.deploy.plots.timeline import slot_events
 from jaxrl.deploy.replay import Replay
 from jaxrl.deploy.video import frames_of
 from jaxrl.envs.registry import open_worlds
+from jaxrl.reporting.plots.curves import draw_curves
+from jaxrl.reporting.plots.timeline import slot_events
+from jaxrl.reporting.table import evaluation_table
 from jaxrl.rollout.play import play
 from jaxrl.rollout.players import random_players
-from jaxrl.training.table import evaluation_table
 from tests.support import host
 from tests.support.runs import assert_refused, run_cli
 from tests.support.worlds import Clock

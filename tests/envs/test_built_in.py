@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.envs.ecosystem import Ecosystem
-from jaxrl.envs.team_arena import arena
+from jaxrl.envs.builtin.ecosystem import Ecosystem
+from jaxrl.envs.builtin.team_arena import arena
 
 
 def random_play(env, ticks, choices):

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl.config.load import load_config, to_data
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from tests.support.worlds import Clock
 
 

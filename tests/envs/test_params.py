@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.load import load_config, parse_overrides, to_yaml
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.params import ParamTable
 from tests.support.host import Parallel, started
 from tests.support.worlds import Clock

@@ -1,3 +1,5 @@
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -6,13 +8,14 @@ import pytest
 from flax import nnx
 from gymnasium import spaces
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.config.schema import NetworkConfig, PPOConfig
-from jaxrl.policy.memory import Cell
+from jaxrl.policy.layers import HiddenMatrix, Table
 from jaxrl.policy.model import Model
+from jaxrl.policy.network import MEMORIES
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.optimizer import descend, init_optimizer
+from jaxrl.ppo.optimizer import apply_gradients, init_optimizer
 from jaxrl.rollout.trajectory import Decision
-from jaxrl.slots.moments import Moments
 from jaxrl.slots.spec import GroupSpec
 
 OBS = spaces.Dict(
@@ -76,20 +79,19 @@ def test_the_critics_inputs_and_memory_never_reach_the_actor():
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_the_gradient_through_rows_equals_that_of_single_steps(kind):
-    graph, params = nnx.split(Cell(kind, 3, 4, nnx.Rngs(0)))
+    graph, params = nnx.split(MEMORIES[kind](3, 4, nnx.Rngs(0)))
     size = nnx.merge(graph, params).size
     inputs, stored, weight = (np.random.default_rng(n).normal(size=(5, 2, n)).astype(np.float32) for n in (3, size, 4))
     reload = np.array([[1, 1], [0, 0], [1, 0], [0, 0], [0, 1]], bool)
 
     def by_rows(params, inputs):
-        return (nnx.merge(graph, params)(inputs, stored, reload)[1] * weight).sum()
+        return (nnx.merge(graph, params).unroll(stored, inputs, reload)[1] * weight).sum()
 
     def by_steps(params, inputs):
         state, total = stored[0], 0
         for step in range(5):
-            state, output = nnx.merge(graph, params)(
-                inputs[step], jnp.where(reload[step, :, None], stored[step], state), None
-            )
+            state = jnp.where(reload[step, :, None], stored[step], state)
+            state, output = nnx.merge(graph, params).step(state, inputs[step])
             total += (output * weight[step]).sum()
         return total
 
@@ -120,8 +122,8 @@ def test_muon_evens_out_a_hidden_matrix_and_leaves_the_rest_to_adam():
     grads = {"hidden": {"kernel": grad, "bias": grad[0]}, "output": {"kernel": grad}}
     params, hyper = jax.tree.map(np.zeros_like, grads), Hyper.at(0, PPOConfig(learning_rate=1))
     adam, muon = (
-        jax.jit(descend, static_argnums=0)(kind, params, init_optimizer(params), grads, hyper, True)[0]
-        for kind in ("adam", "muon")
+        jax.jit(partial(apply_gradients, muon_roles=roles))(params, init_optimizer(params), grads, hyper, True)[0]
+        for roles in (None, {"hidden": {"kernel": HiddenMatrix, "bias": nnx.Param}, "output": {"kernel": Table}})
     )
     step = muon["hidden"].pop("kernel")
     assert np.linalg.cond(step) < 2 < np.linalg.cond(grad) / 5 and (step * grad).sum() < 0
@@ -131,5 +133,5 @@ def test_muon_evens_out_a_hidden_matrix_and_leaves_the_rest_to_adam():
 @pytest.mark.parametrize(("epsilon", "step"), [(1e-5, 0.5), (1e-8, 0.999)])
 def test_adams_epsilon_damps_a_small_gradient(epsilon, step):
     params, hyper = {"bias": np.float32(0)}, Hyper.at(0, PPOConfig(learning_rate=1, adam_epsilon=epsilon))
-    stepped, _, _ = descend("adam", params, init_optimizer(params), {"bias": np.float32(-1e-5)}, hyper, True)
+    stepped, _, _ = apply_gradients(params, init_optimizer(params), {"bias": np.float32(-1e-5)}, hyper, True)
     assert stepped["bias"] == pytest.approx(step, rel=1e-3)

@@ -6,19 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.config.load import load_config
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.policy.model import with_value_moments
-from jaxrl.ppo.learn import all_returns
 from jaxrl.ppo.loss import Batch
-from jaxrl.ppo.open_decisions import take_decisions
 from jaxrl.ppo.packing import pack
+from jaxrl.ppo.returns import all_returns
 from jaxrl.ppo.update import gradient_step
-from jaxrl.rollout import device
+from jaxrl.rollout.open_decisions import take_decisions
 from jaxrl.slots.faults import raise_first
-from jaxrl.slots.moments import Moments
-from jaxrl.training.backends import DeviceTrainer
-from jaxrl.training.session import begin
+from jaxrl.training.run import begin
+from jaxrl.training.setup import Setup
+from jaxrl.training.trainer import Trainer
 from tests.support.scripted import PER_SLOT, Scripted, random_script
 
 WORLDS, TICKS = 23, 70  # 69 slots, so acting takes the chunked path
@@ -38,7 +38,7 @@ def lifecycles(seed, filler=0.0):
 
 def trainer_for(script):
     config = load_config(CONFIG)
-    return DeviceTrainer(JaxWorlds(Scripted(script), config), config)
+    return Trainer(Setup.of(JaxWorlds(Scripted(script), config), config))
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +47,14 @@ def trainer():
 
 
 def with_script(state, script):
-    play = state.ongoing.play
+    play = state.episodes.play
     worlds = play.worlds.replace(env=play.worlds.env | {"ticks": jax.tree.map(jnp.array, script)})
-    return state.replace(ongoing=state.ongoing.replace(play=play.replace(worlds=worlds)))
+    return state.replace(episodes=state.episodes.replace(play=play.replace(worlds=worlds)))
 
 
 def run(trainer, script, updates=3, state=None, **hyper):
     state, reports = with_script(state or begin(trainer).state, script), []
-    hypers = {"agent": trainer.hypers(0)["agent"].replace(**{key: np.float32(hyper[key]) for key in hyper})}
+    hypers = {"agent": trainer.setup.hypers(0)["agent"].replace(**{key: np.float32(hyper[key]) for key in hyper})}
     for _ in range(updates):
         state, _, report = trainer.step(state, hypers)
         raise_first(report.faults)
@@ -75,7 +75,7 @@ def test_every_decision_is_trained_once_an_epoch(trainer, seed):
     state, reports = run(trainer, lifecycles(seed), updates=5)
     decisions = sum(report.summary.groups["agent"]["decisions"] for report in reports)
     trained = sum(report.learning["agent"].steps.loss.count for report in reports)
-    assert trained == 3 * (decisions - state.ongoing.carry.open["agent"].held.sum())
+    assert trained == 3 * (decisions - state.episodes.carry.open["agent"].held.sum())
 
 
 def test_slots_that_stay_empty_change_nothing(trainer):
@@ -106,7 +106,7 @@ def test_an_empty_rollout_changes_nothing_and_any_population_compiles_once(train
     assert empty.learning["agent"].steps.taken == 0
     _, (_, full) = run(trainer, script, updates=2, state=state)
     assert full.summary.groups["agent"]["decisions"] == WORLDS * 3 * 11
-    assert trainer.compilations == 1
+    assert len(trainer.traces) == 1
 
 
 def test_target_kl_stops_an_update_early(trainer):
@@ -121,22 +121,22 @@ def test_an_overflowing_loss_is_skipped_and_counted(trainer):
     state, (report,) = run(trainer, script, updates=1)
     assert (report.learning["agent"].steps.skipped, report.learning["agent"].steps.taken) == (3, 0)
     chex.assert_trees_all_equal(state.learners["agent"].optimizer, before.optimizer)
-    chex.assert_tree_all_finite((state.learners, state.ongoing.carry, state.ongoing.tally))
+    chex.assert_tree_all_finite((state.learners, state.episodes.carry, state.episodes.episode_stats))
 
 
 @pytest.fixture(scope="module")
 def first_minibatch(trainer):
     """Plays a rollout, and packs it as the update does."""
-    model = trainer.models["agent"]
+    model = trainer.setup.models["agent"]
 
     @jax.jit
     def collect(state):
-        ongoing = state.ongoing
-        _, trajectory, _ = device.collect(trainer.worlds, trainer.players(state.weights), ongoing.play, state.key, 11)
-        returns = all_returns(trajectory, ongoing.carry, trainer.hypers(0))[0]["agent"]
+        episodes = state.episodes
+        _, trajectory, _ = trainer.collector.collect(episodes.play, trainer.setup.players(state.weights), state.key)
+        returns = all_returns(trajectory, episodes.carry, trainer.setup.hypers(0))[0]["agent"]
         rows = pack(returns.ready, returns.decided, returns.ended, 4)
         index = rows.index.T
-        decision = take_decisions(ongoing.carry.open["agent"].decision, trajectory.groups["agent"].decision, index)
+        decision = take_decisions(episodes.carry.open["agent"].decision, trajectory.groups["agent"].decision, index)
         target = returns.target.reshape(-1, 2)[index]
         batch = Batch(decision, returns.advantage.ravel()[index], target, rows.valid.T, rows.reload.T)
         weights = state.weights["agent"]
@@ -172,9 +172,7 @@ def test_minibatches_of_no_one_and_two_decisions(trainer, first_minibatch):
     state, _ = run(trainer, lifecycles(0), updates=1)
     batch, learner = first_minibatch(state)[0], state.learners["agent"]
     step = jax.jit(
-        lambda batch: gradient_step(
-            trainer.models["agent"], trainer.ppo["agent"], learner, batch, trainer.hypers(0)["agent"]
-        )
+        lambda batch: gradient_step(trainer.setup.groups["agent"], learner, batch, trainer.setup.hypers(0)["agent"])
     )
     for decisions in range(3):
         stepped, sums, _ = step(batch.replace(valid=jnp.zeros_like(batch.valid).at[:decisions, 0].set(True)))
@@ -188,11 +186,11 @@ def test_minibatches_of_no_one_and_two_decisions(trainer, first_minibatch):
 def test_decisions_not_marked_as_trained_are_never_ready(trainer):
     @jax.jit
     def ready(state):
-        ongoing = state.ongoing
-        _, trajectory, _ = device.collect(trainer.worlds, trainer.players(state.weights), ongoing.play, state.key, 11)
+        episodes = state.episodes
+        _, trajectory, _ = trainer.collector.collect(episodes.play, trainer.setup.players(state.weights), state.key)
         group = trajectory.groups["agent"]
         frozen = trajectory.replace(groups={"agent": group.replace(trained=group.trained & (group.presence.team == 0))})
-        returns, carry = all_returns(frozen, ongoing.carry, trainer.hypers(0))
+        returns, carry = all_returns(frozen, episodes.carry, trainer.setup.hypers(0))
         return returns["agent"].ready[1:], group.presence.team, carry.open["agent"], group.next_presence.team
 
     is_ready, team, carried, next_team = ready(with_script(begin(trainer).state, lifecycles(0)))

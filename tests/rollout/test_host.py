@@ -8,18 +8,19 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrl.arrays.resizing import grown
 from jaxrl.config.load import load_config
 from jaxrl.config.schema import NetworkConfig, PPOConfig
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.policy.model import build_models
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.learn import Carry, all_returns
-from jaxrl.rollout import device
+from jaxrl.ppo.returns import Carry, all_returns
+from jaxrl.rollout.device import DeviceCollector
 from jaxrl.rollout.host import HostCollector
 from jaxrl.rollout.players import Players
-from jaxrl.rollout.rivals import Rivals
-from jaxrl.slots.growth import grown
+from jaxrl.selfplay.opponents import Opponents
 from tests.support.host import Ledger, Parallel, started
+from tests.support.policies import random_weights
 from tests.support.scripted import PER_SLOT, Probe, Scripted, random_script
 
 
@@ -34,7 +35,7 @@ def test_every_decision_and_every_reward_is_accounted_for_once(workers, tmp_path
     with started(Ledger, env_keys={"num_envs": 7, "workers": workers, "kwargs": {"folder": str(tmp_path)}}) as worlds:
         collector, first_capacity = HostCollector(worlds, 11), worlds.spec.groups["agent"].capacity
         for key in jax.random.split(jax.random.key(0), 12):
-            trajectory = collector.collect(players, key)
+            trajectory = collector.prepare(players, key)
             carry = grown(carry, jax.eval_shape(lambda: Carry.empty(players(worlds.spec).models, 7, 1)))
             returns, carry = jax.device_get(jax.jit(all_returns)(trajectory, carry, hypers))
             returns, group = returns["agent"], jax.tree.map(np.array, trajectory.groups["agent"])
@@ -112,21 +113,22 @@ def test_the_device_and_host_collectors_give_the_same_trajectory(seed, shared_re
     env_keys = {"num_envs": 2, "capacity": 6, "shared_reward": shared_reward, "teams": {"0": "team0*", "1": "team1*"}}
     config, key = load_config({"env": env_keys, "network": {"hidden": 6, "critic": critic}}), jax.random.key(0)
     worlds = JaxWorlds(Scripted(script), config)
-    models, rng = build_models(worlds.spec, config), np.random.default_rng(0)
-    weights = {
-        "agent": jax.tree.map(lambda a: rng.uniform(0.1, 0.5, a.shape).astype(a.dtype), models["agent"].weight_types())
-    }
+    models = build_models(worlds.spec, config)
+    weights = {"agent": random_weights(models["agent"])}
     players = Players(worlds.spec, models, weights, deterministic=True)
     if shared_reward:
         pool = jax.device_put(jax.tree.map(lambda a: np.stack([a, a / 2]), weights))
-        players = replace(players, rival_models=models, rivals=Rivals(pool, np.array([0, 0, 1.0]), np.array([0, 1])))
+        players = replace(
+            players, opponent_models=models, opponents=Opponents(pool, np.array([0, 0, 1.0]), np.array([0, 1]))
+        )
 
     @jax.jit
     def on_device():
-        return device.collect(worlds, players, device.start(worlds, players, key)[0], key, 45)[1]
+        collector = DeviceCollector(worlds, 45)
+        return collector.collect(collector.reset(players, key)[0], players, key)[1]
 
     with started(ScriptedInPython(script), env_keys=env_keys) as host_worlds:
-        theirs = HostCollector(host_worlds, 45).collect(lambda spec: players, key)
+        theirs = HostCollector(host_worlds, 45).prepare(lambda spec: players, key)
     ours = jax.device_get(on_device())
     assert ours.groups["agent"].outcome.truncated.any() and ours.world.done.sum() == 4
     np.testing.assert_allclose(by_life(theirs), by_life(ours), atol=1e-5)

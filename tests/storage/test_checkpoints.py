@@ -6,8 +6,8 @@ import pytest
 
 import jaxrl
 from jaxrl.config.load import load_config
+from jaxrl.reporting.metrics_log import MetricsLog, read_metrics
 from jaxrl.storage.checkpoints import FORMAT_VERSION, CheckpointWriter, open_latest, saved_in
-from jaxrl.storage.metrics_log import MetricsLog, read_metrics
 from jaxrl.storage.run_folder import default_run_dir, hold, write_config
 
 

@@ -9,11 +9,13 @@ from jaxrl.slots.spec import GroupSpec
 
 
 def policy(observations, actions, **network):
-    """With weights large enough that actions reach their bounds, and that no branch is near a tie."""
-    model, rng = (
-        Model(GroupSpec("agent", 1, observations, actions), NetworkConfig(hidden=8, **network)),
-        np.random.default_rng(0),
-    )
+    model = Model(GroupSpec("agent", 1, observations, actions), NetworkConfig(hidden=8, **network))
+    return model, random_weights(model)
+
+
+def random_weights(model):
+    """Large enough that actions reach their bounds, and that no branch is near a tie."""
+    rng = np.random.default_rng(0)
 
     def fill(path, like):
         values = rng.normal(size=like.shape) * (1.4 / np.sqrt(like.shape[0]) if like.ndim == 2 else 0.3)
@@ -24,4 +26,4 @@ def policy(observations, actions, **network):
         if space.dtype == np.uint8 and name in weights.obs_moments:
             own = weights.obs_moments[name]
             weights.obs_moments[name] = own.replace(mean=own.mean + 128, variance=own.variance * 5000)
-    return model, weights
+    return weights

@@ -1,6 +1,7 @@
 """Small runs, and ways to drive and inspect them."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -88,3 +89,7 @@ def stored_arrays(run_dir):
 def assert_all_finite(run_dir):
     for name, array in stored_arrays(run_dir).items():
         assert np.isfinite(array).all(), name
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

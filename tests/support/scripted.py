@@ -7,15 +7,15 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl.config.load import load_config
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.model import Model
-from jaxrl.policy.network import Memory
+from jaxrl.policy.network import MemoryState
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.learn import Carry, all_returns
-from jaxrl.rollout import device
+from jaxrl.ppo.returns import Carry, all_returns
+from jaxrl.rollout.device import DeviceCollector
+from jaxrl.rollout.episode_stats import EpisodeStats, accumulate
 from jaxrl.rollout.players import Players
-from jaxrl.rollout.tally import Tally, count
 
 PER_SLOT = ("obs", "reward", "alive", "acting", "born", "truncated", "final_obs", "action_mask", "team")
 
@@ -52,7 +52,7 @@ class Probe(Model):
     """Its two values are the observation, and its memory counts the life's decisions."""
 
     def blank_memory(self, batch):
-        return Memory(jnp.zeros((*batch, 1)), jnp.zeros((*batch, 0)))
+        return MemoryState(jnp.zeros((*batch, 1)), jnp.zeros((*batch, 0)))
 
     def apply(self, weights, obs, mask, memory, reload=None):
         distribution = Distribution.of(jnp.zeros(mask.shape), jnp.zeros(0), mask, self.group.actions)
@@ -60,22 +60,26 @@ class Probe(Model):
 
 
 class ProbeRig:
-    """The real collector, returns and tally, around a `Probe`."""
+    """The real collector, returns and stats, around a `Probe`."""
 
     def __init__(self, script, num_worlds, length):
         config = load_config({"env": {"num_envs": num_worlds}})
         self.worlds = worlds = JaxWorlds(Scripted(script), config)
         self.models = models = {name: Probe(group, config.network) for name, group in worlds.spec.groups.items()}
         players = Players(worlds.spec, models, dict.fromkeys(models))
-        self._start = jax.jit(lambda key: device.start(worlds, players, key)[0])
-        self._empty = Carry.empty(models, num_worlds, worlds.spec.num_teams), Tally.zeros(worlds.spec, num_worlds)
+        collector = DeviceCollector(worlds, length, keeps_next_obs=True)
+        self._start = jax.jit(lambda key: collector.reset(players, key)[0])
+        self._empty = (
+            Carry.empty(models, num_worlds, worlds.spec.num_teams),
+            EpisodeStats.zeros(worlds.spec, num_worlds),
+        )
 
         @jax.jit
-        def rollout(play, carry, tally, hyper, key):
-            play, trajectory, faults = device.collect(worlds, players, play, key, length)
+        def rollout(play, carry, stats, hyper, key):
+            play, trajectory, faults = collector.collect(play, players, key)
             returns, carry = all_returns(trajectory, carry, dict.fromkeys(models, hyper))
-            tally, sums = count(tally, trajectory)
-            return (play, carry, tally), {"trajectory": trajectory, "returns": returns, "sums": sums, "faults": faults}
+            stats, sums = accumulate(stats, trajectory)
+            return (play, carry, stats), {"trajectory": trajectory, "returns": returns, "sums": sums, "faults": faults}
 
         self._rollout = rollout
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from gymnasium import spaces
 
 import jaxrl
+from tests.support.runs import SMALL
 
 
 class Recall(jaxrl.SlotEnv):
@@ -19,12 +20,12 @@ class Recall(jaxrl.SlotEnv):
         return state, self._timestep(state, jnp.zeros(4))
 
     def step(self, key, state, action, params):
-        luck = jax.random.uniform(key, (2, 4))
-        asked, born = state["age"] == 3, (state["age"] < 0) & (luck[0] < 0.5)
+        draws = jax.random.uniform(key, (2, 4))
+        asked, born = state["age"] == 3, (state["age"] < 0) & (draws[0] < 0.5)
         reward = jnp.where(state["age"] < 0, jnp.where(born, 0, jnp.nan), asked & (action == state["cue"]))
         state = {
             "age": jnp.where(born, 0, jnp.where(asked | (state["age"] < 0), -1, state["age"] + 1)),
-            "cue": jnp.where(born, (luck[1] * 3).astype(int), state["cue"]),
+            "cue": jnp.where(born, (draws[1] * 3).astype(int), state["cue"]),
             "tick": state["tick"] + 1,
         }
         return state, self._timestep(state, reward)
@@ -55,3 +56,39 @@ class Clock(jaxrl.SlotEnv):
     def _timestep(self, tick, action):
         step = jaxrl.TimeStep(jnp.full((2, 3), tick, float), jnp.ones(2), jnp.ones(2, bool), done=tick >= 50)
         return self.change(step, tick, action)
+
+
+class Match(Clock):
+    """Team 0 wins, though one of its two dies early and its last reward is the smaller."""
+
+    capacity, num_teams = 3, 2
+
+    def __init__(self, declares=True):
+        self.declares = declares
+
+    def _timestep(self, tick, action):
+        return jaxrl.TimeStep(
+            obs=jnp.zeros((3, 3)),
+            reward=jnp.array([-0.01, 0, 0.5]) * (tick == 3),
+            alive=jnp.array([True, tick < 1, True]),
+            done=tick == 3,
+            team=jnp.array([0, 0, 1]),
+            team_result=jnp.array([1, 0]) if self.declares else None,
+        )
+
+
+class Stakes(Match):
+    def step(self, key, state, action, params):
+        state, step = super().step(key, state, action, params)
+        return state, step.replace(reward=params["stake"] * action[:, 0], team_result=None)
+
+
+LEAGUE = SMALL | {
+    "env": {
+        "num_envs": 5,
+        "params": {"stake": [{"value": 1, "until": {"life_length": 1}, "window": 30}] * 2 + [{"uniform": [2, 3]}]},
+    },
+    "self_play": {"pool_size": 2, "snapshot_every": 200, "sampling": "hardest"},
+    "checkpoint": {"every_seconds": 0, "keep": 20},
+    "total_steps": 1200,
+}

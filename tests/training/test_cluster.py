@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import jaxrl
-from jaxrl.config.cluster import HEARTBEAT_SECONDS
+from jaxrl.runtime.cluster import HEARTBEAT_SECONDS
 from jaxrl.storage.checkpoints import open_latest, saved_in
 from tests.support.builds import free_port
 from tests.support.runs import (

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.arrays.moments import Moments
 from jaxrl.config.load import load_config
-from jaxrl.envs.jax_worlds import JaxWorlds
-from jaxrl.ppo.learn import learn
-from jaxrl.rollout import device
-from jaxrl.slots.moments import Moments
-from jaxrl.training.backends import DeviceTrainer, trajectory_spec
-from jaxrl.training.placement import BY_WORLD, SHARED, Layout
-from jaxrl.training.session import begin
+from jaxrl.envs.jax.worlds import JaxWorlds
+from jaxrl.runtime.sharding import BY_WORLD, SHARED, Layout
+from jaxrl.training.run import begin
+from jaxrl.training.setup import Setup
+from jaxrl.training.step import learn_step
+from jaxrl.training.trainer import Trainer
 from tests.support.runs import PER_UPDATE, ROOT, SMALL, TINY, stored_arrays
 from tests.support.scripted import Scripted, random_script
 
@@ -50,21 +50,21 @@ def test_an_update_of_uneven_populations_equals_that_on_one_device():
     script = script.replace(done=np.zeros_like(script.done))
     ppo = {"rollout_length": 11, "sequence_length": 4, "minibatch_size": 10_000}
     config = load_config({"env.num_envs": 12, "network.hidden": 10, "ppo": ppo})
-    trainer = DeviceTrainer(JaxWorlds(Scripted(script), config), config)
+    trainer = Trainer(Setup.of(JaxWorlds(Scripted(script), config), config))
     state = begin(trainer).state
-    play, learners, carry = state.ongoing.play, state.learners, state.ongoing.carry
+    play, learners, carry = state.episodes.play, state.learners, state.episodes.carry
     play = play.replace(worlds=play.worlds.replace(env=play.worlds.env | {"ticks": script}))
 
     @jax.jit
     def collect(play, learners):
-        players = trainer.players({name: own.weights for name, own in learners.items()})
-        return device.collect(trainer.worlds, players, play, state.key, 11)[:2]
+        players = trainer.setup.players({name: own.weights for name, own in learners.items()})
+        return trainer.collector.collect(play, players, state.key)[:2]
 
     @jax.jit
     def update(learners, trajectory, carry):
-        return learn(trainer.models, trainer.ppo, learners, trajectory, carry, trainer.hypers(0), state.key)
+        return learn_step(trainer.setup, learners, trajectory, carry, trainer.setup.hypers(0), state.key)
 
-    specs = (SHARED, trajectory_spec(jax.eval_shape(collect, play, learners)[1]), BY_WORLD)
+    specs = (SHARED, jax.eval_shape(collect, play, learners)[1].specs(), BY_WORLD)
     on_four = jax.jit(layout.spread(update.__wrapped__, specs, (SHARED, BY_WORLD, SHARED)))
     for _ in range(3):
         play, trajectory = collect(play, learners)
@@ -102,3 +102,28 @@ def test_python_worlds_grow_and_account_for_every_decision():
     assert last["devices"] == 4 and last["env_steps"] == last["update"] * 5 * 13
     assert last["decisions"] == sum(len(own["decisions"]) for own in ledgers)
     assert last["deaths"] == sum(own["totals"]["deaths"] for own in ledgers)
+
+
+@pytest.mark.long
+@on_four_devices
+def test_a_signal_takes_in_the_decisions_of_all_devices_once():
+    class Census(jaxrl.Signal):
+        def init(self, key, observation_space, action_space):
+            return {"seen": 0, "params": 0.0}
+
+        def update(self, state, batch):
+            return state | {"seen": state["seen"] + batch.valid.sum()}
+
+        def reward(self, state, batch):
+            return state["seen"] * batch.valid
+
+        def loss(self, state, batch, policy):
+            return (state["params"] - batch.valid) ** 2
+
+    lines = jaxrl.train(TINY, total_steps=2 * PER_UPDATE, signals=[Census()]).metrics
+    assert [line["signals/Census/reward"] for line in lines] == [PER_UPDATE, 2 * PER_UPDATE]
+    assert lines[1]["signals/Census/loss"] < lines[0]["signals/Census/loss"] <= 1
+    env = {"id": "tests.support.host:Ledger", "num_envs": 5}
+    run = jaxrl.train(SMALL, env=env, total_steps=1000, signals=[Census()])
+    stored = stored_arrays(run.dir)["training/signals/agent/Census/state/seen"]
+    assert 0 <= run.metrics[-1]["decisions"] - stored <= 5 * 9  # those who are still waiting

@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,13 +11,16 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl.config.load import load_config
-from jaxrl.envs.arena import Arena
-from jaxrl.envs.jax_worlds import JaxWorlds
+from jaxrl.envs.builtin.arena import Arena
+from jaxrl.envs.jax.worlds import JaxWorlds
+from jaxrl.ppo.learner import Learner
 from jaxrl.ppo.optimizer import init_optimizer
-from jaxrl.ppo.update import Learner
-from jaxrl.training.backends import DeviceTrainer
+from jaxrl.rollout.collector import PLAIN
+from jaxrl.runtime.backend import ACCELERATOR, using
 from jaxrl.training.best import Best
-from jaxrl.training.trainer import PLAIN, RunState
+from jaxrl.training.setup import Setup
+from jaxrl.training.state import TrainState
+from jaxrl.training.trainer import Trainer
 from tests.support.runs import SMALL, assert_all_finite, strict_lines
 from tests.support.worlds import Clock, Recall
 
@@ -151,32 +155,27 @@ def test_the_best_policy_follows_the_smoothed_score():
 
 
 def learner_types(trainer):
-    weights = {name: model.weight_types() for name, model in trainer.learning.items()}
+    weights = {name: model.weight_types() for name, model in trainer.setup.learning.items()}
     return {name: Learner(own, jax.eval_shape(init_optimizer, own.params)) for name, own in weights.items()}
 
 
-@pytest.fixture(scope="module")
-def default_step():
-    config = load_config()
-    trainer = DeviceTrainer(JaxWorlds(Arena(), config), config)
-    key = jax.random.key(0)
-    state = RunState(key, learner_types(trainer), trainer.saved_types(PLAIN))
-    return trainer.step, state, trainer.hypers(0)
-
-
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_step_lowers_for_accelerators_with_no_callback_and_no_float64(default_step, platform):
-    step, state, hypers = default_step
-    module = jax.export.export(step, platforms=[platform])(state, hypers).mlir_module()
+def test_an_accelerators_step_lowers_with_no_callback_no_float64_and_no_bfloat16_product(platform):
+    config = load_config()
+    with using(ACCELERATOR), jax.default_matmul_precision(None):
+        trainer = Trainer(Setup.of(JaxWorlds(Arena(), config), config))
+        state = TrainState(jax.random.key(0), learner_types(trainer), trainer.episode_types(PLAIN))
+        module = jax.export.export(trainer.step, platforms=[platform])(state, trainer.setup.hypers(0)).mlir_module()
     code = "\n".join(line for line in module.splitlines() if not line.startswith("#loc"))
-    assert "stablehlo.while" in code and re.search("tf.aliasing_output|jax.buffer_donor", code)
+    assert "stablehlo.while" in code and "xf16>" in code
     assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv)|f64>", code)
+    assert {"[HIGH, HIGH]" in line for line in code.splitlines() if "stablehlo.dot_general" in line} == {True}
 
 
 def test_the_step_traces_in_64_bit_mode():
-    with jax.enable_x64():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():  # the second is for JAX 0.7
         config = load_config(SMALL)
-        trainer = DeviceTrainer(JaxWorlds(Zoo(), config), config)
-        state = RunState(jax.random.key(0), learner_types(trainer), trainer.saved_types(PLAIN))
-        stepped = jax.eval_shape(trainer.step, state, trainer.hypers(0))[0]
+        trainer = Trainer(Setup.of(JaxWorlds(Zoo(), config), config))
+        state = TrainState(jax.random.key(0), learner_types(trainer), trainer.episode_types(PLAIN))
+        stepped = jax.eval_shape(trainer.step, state, trainer.setup.hypers(0))[0]
     assert [leaf.dtype for leaf in jax.tree.leaves(stepped)] == [leaf.dtype for leaf in jax.tree.leaves(state)]

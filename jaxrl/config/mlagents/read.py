@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from jaxrl.config.mlagents import stock
-from jaxrl.config.mlagents.stock import Stock
+from jaxrl.config.mlagents import schema
+from jaxrl.config.mlagents.schema import MLAgentsConfig
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import explained, where
 from jaxrl.config.values import merged
@@ -24,48 +24,48 @@ _UNSUPPORTED = {
     ("init_path",): "PyTorch checkpoints are not supported. --initialize-from takes a run of jaxrl.",
 }
 _HOMES: dict[str, type[BaseModel]] = {
-    "under a behaviour": stock.Trainer,
-    "under hyperparameters": stock.Hyperparameters,
-    "under network_settings": stock.Network,
-    "under network_settings.memory": stock.Memory,
-    "under reward_signals": stock.RewardSignals,
-    "under reward_signals.extrinsic": stock.Extrinsic,
-    "under self_play": stock.SelfPlay,
-    "under env_settings": stock.EnvSettings,
-    "under engine_settings": stock.EngineSettings,
-    "under checkpoint_settings": stock.CheckpointSettings,
-    "under a lesson": stock.Lesson,
-    "under completion_criteria": stock.Criteria,
-    "under a sampler": stock.Sampler,
-    "under sampler_parameters": stock.SamplerParameters,
-    "at the top level": Stock,
+    "under a behaviour": schema.Behavior,
+    "under hyperparameters": schema.Hyperparameters,
+    "under network_settings": schema.Network,
+    "under network_settings.memory": schema.Memory,
+    "under reward_signals": schema.RewardSignals,
+    "under reward_signals.extrinsic": schema.Extrinsic,
+    "under self_play": schema.SelfPlay,
+    "under env_settings": schema.EnvSettings,
+    "under engine_settings": schema.EngineSettings,
+    "under checkpoint_settings": schema.CheckpointSettings,
+    "under a lesson": schema.Lesson,
+    "under completion_criteria": schema.Criteria,
+    "under a sampler": schema.Sampler,
+    "under sampler_parameters": schema.SamplerParameters,
+    "at the top level": MLAgentsConfig,
 }
 
 
-def read_stock(data: Mapping[str, Any], origins: Origins) -> Stock | None:
+def read_mlagents(data: Mapping[str, Any], origins: Origins) -> MLAgentsConfig | None:
     """None if `data` is a config of jaxrl's own."""
-    if not data.keys() & Stock.model_fields.keys() - {"debug"}:
+    if not data.keys() & MLAgentsConfig.model_fields.keys() - {"debug"}:
         _refuse_flat_format(data, origins)
         return None
     defaults, behaviours = data.get("default_settings"), data.get("behaviors")
     trainers: dict[KeyPath, Any] = {("default_settings",): defaults}
     if isinstance(behaviours, Mapping):
-        trainers |= {("behaviors", str(name)): own for name, own in behaviours.items()}
-    if refusals := [line for path, own in trainers.items() for line in _refusals(own, path, origins)]:
+        trainers |= {("behaviors", str(name)): behaviour for name, behaviour in behaviours.items()}
+    if refusals := [line for path, behaviour in trainers.items() for line in _refusals(behaviour, path, origins)]:
         raise ConfigError("\n".join(refusals))
     try:
-        read = Stock.model_validate(data)  # first as it is written, so that each mistake has its own line
+        read = MLAgentsConfig.model_validate(data)  # first as it is written, so that each mistake has its own line
         if defaults and behaviours:
-            filled = {name: merged(defaults, own or {}) for name, own in behaviours.items()}
-            read = Stock.model_validate({**data, "behaviors": filled})
+            filled = {name: merged(defaults, behaviour or {}) for name, behaviour in behaviours.items()}
+            read = MLAgentsConfig.model_validate({**data, "behaviors": filled})
     except ValidationError as error:
         raise explained(error, (), origins, _suggest_key) from None
     return read
 
 
 def _refuse_flat_format(data: Mapping[str, Any], origins: Origins) -> None:
-    for name, own in data.items():
-        if isinstance(own, Mapping) and name not in Config.model_fields and own.keys() & _FLAT_KEYS:
+    for name, section in data.items():
+        if isinstance(section, Mapping) and name not in Config.model_fields and section.keys() & _FLAT_KEYS:
             raise ConfigError(
                 f"{where((str(name),), origins)}this is the old flat format of ML-Agents, from before `behaviors:`. "
                 "Convert it with: python -m mlagents.trainers.upgrade_config OLD.yaml NEW.yaml"

@@ -3,48 +3,48 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl.config.mlagents import stock
-from jaxrl.config.mlagents.stock import UNUSED, Stock
+from jaxrl.config.mlagents import schema
+from jaxrl.config.mlagents.schema import UNUSED, MLAgentsConfig
 from jaxrl.config.section import Section
 from jaxrl.config.unity import EDITOR, UNITY
 from jaxrl.config.yaml_text import KeyPath
 
 Keys = dict[str, Any]
-_ROW_FACTOR = 4  # stock sequences begin with a life, and rows anywhere, so they need more room for the same reach
+_ROW_FACTOR = 4  # ML-Agents' sequences begin with a life. Rows begin anywhere, so they need more room
 _FINAL_EPSILON = 0.1
-_INITIAL_STD = 1 / 3  # stock actions have a deviation of 1, and are divided by 3
+_INITIAL_STD = 1 / 3  # ML-Agents' actions have a deviation of 1, and are divided by 3
 _ADAM_EPSILON = 1e-8  # PyTorch's
 _NO_LIMIT = 10**6
 
 
-def translate(given: Stock) -> Keys:
+def translate(given: MLAgentsConfig) -> Keys:
     """Behaviours that the config does not name get `default_settings`, or else the first behaviour's."""
     trainers, env = _trainers(given), given.env_settings
     shared = _learning(given.default_settings or trainers[0])
     parameters = given.parameter_randomization | given.environment_parameters
-    criteria = [lesson.completion_criteria for own in parameters.values() for lesson in own.curriculum]
+    criteria = [lesson.completion_criteria for parameter in parameters.values() for lesson in parameter.curriculum]
     start = given.checkpoint_settings.initialize_from
     return shared | {
         "seed": max(env.seed, 0),
-        "total_steps": sum(own.max_steps for own in trainers),
+        "total_steps": sum(trainer.max_steps for trainer in trainers),
         "init_from": start and str(given.checkpoint_settings.folder(start)),
         "env": {
             "id": UNITY + env.env_path if env.env_path else EDITOR,
             "num_envs": env.num_envs,
             "max_restarts": env.max_lifetime_restarts if env.max_lifetime_restarts >= 0 else _NO_LIMIT,
-            "params": {name: list(map(_lesson, own.curriculum)) for name, own in parameters.items()},
+            "params": {name: list(map(_lesson, parameter.curriculum)) for name, parameter in parameters.items()},
         },
-        "groups": {name: _differences(_learning(own), shared) for name, own in given.behaviors.items()},
-        "self_play": next((_self_play(own.self_play) for own in trainers if own.self_play), False),
-        "checkpoint": {"keep": max(own.keep_checkpoints for own in trainers)},
+        "groups": {name: _differences(_learning(trainer), shared) for name, trainer in given.behaviors.items()},
+        "self_play": next((_self_play(trainer.self_play) for trainer in trainers if trainer.self_play), False),
+        "checkpoint": {"keep": max(trainer.keep_checkpoints for trainer in trainers)},
         "unity": {
-            "buffer_size": min(own.hyperparameters.buffer_size for own in trainers),
-            "padded_to": min(_padded_to(own) for own in trainers) or None,
+            "buffer_size": min(trainer.hyperparameters.buffer_size for trainer in trainers),
+            "padded_to": min(_padded_to(trainer) for trainer in trainers) or None,
             "args": env.env_args,
             "base_port": env.base_port,
             "num_areas": env.num_areas,
             "timeout": env.timeout_wait,
-            "reset_on_lesson": any(own and own.require_reset for own in criteria),
+            "reset_on_lesson": any(criterion and criterion.require_reset for criterion in criteria),
             **given.engine_settings.model_dump(exclude={"no_graphics_monitor"}),
         },
     }
@@ -66,32 +66,32 @@ def translate_origins(origins: Mapping[KeyPath, str]) -> dict[KeyPath, str]:
     return {ours: origins[theirs] for theirs, ours in keys.items() if theirs in origins}
 
 
-def notes(given: Stock) -> list[str]:
+def notes(given: MLAgentsConfig) -> list[str]:
     """What the translation does not carry over exactly."""
     trainers, lines = _trainers(given), []
     if unused := list(dict.fromkeys(_unused(given))):
         lines.append(f"These keys have no effect in jaxrl: {', '.join(unused)}.")
     if len(trainers) > 1:
         lines.append("All behaviours train until their decisions add up to the sum of their max_steps.")
-    if len({own.hyperparameters.buffer_size for own in trainers}) > 1:
+    if len({trainer.hyperparameters.buffer_size for trainer in trainers}) > 1:
         lines.append("All behaviours are updated together, by the smallest buffer_size.")
-    if len({str(own.self_play and _self_play(own.self_play)) for own in trainers}) > 1:
+    if len({str(trainer.self_play and _self_play(trainer.self_play)) for trainer in trainers}) > 1:
         lines.append("The first self_play section applies to all behaviours.")
     return lines
 
 
-def _trainers(given: Stock) -> list[stock.Trainer]:
-    return list(given.behaviors.values()) or [given.default_settings or stock.Trainer()]
+def _trainers(given: MLAgentsConfig) -> list[schema.Behavior]:
+    return list(given.behaviors.values()) or [given.default_settings or schema.Behavior()]
 
 
-def _padded_to(trainer: stock.Trainer) -> int:
+def _padded_to(trainer: schema.Behavior) -> int:
     memory = trainer.network_settings.memory
     return memory.sequence_length if memory else 0
 
 
-def _learning(trainer: stock.Trainer) -> dict[str, Keys]:
+def _learning(trainer: schema.Behavior) -> dict[str, Keys]:
     hyper, network = trainer.hyperparameters, trainer.network_settings
-    memory = network.memory or stock.Memory(sequence_length=4)
+    memory = network.memory or schema.Memory(sequence_length=4)
     critic = "team" if trainer.trainer_type == "poca" else "shared" if hyper.shared_critic else "separate"
     return {
         "network": {
@@ -123,13 +123,14 @@ def _learning(trainer: stock.Trainer) -> dict[str, Keys]:
     }
 
 
-def _differences(own: dict[str, Keys], shared: dict[str, Keys]) -> dict[str, Keys]:
+def _differences(sections: dict[str, Keys], shared: dict[str, Keys]) -> dict[str, Keys]:
     return {
-        name: {key: value for key, value in keys.items() if value != shared[name][key]} for name, keys in own.items()
+        name: {key: value for key, value in keys.items() if value != shared[name][key]}
+        for name, keys in sections.items()
     }
 
 
-def _self_play(given: stock.SelfPlay) -> Keys:
+def _self_play(given: schema.SelfPlay) -> Keys:
     return {
         "pool_size": given.window,
         "snapshot_every": given.save_steps,
@@ -139,7 +140,7 @@ def _self_play(given: stock.SelfPlay) -> Keys:
     }
 
 
-def _lesson(lesson: stock.Lesson) -> Keys:
+def _lesson(lesson: schema.Lesson) -> Keys:
     given, criteria = lesson.value.sampler_parameters, lesson.completion_criteria
     samplers: dict[str, Keys] = {
         "constant": {"value": given.value},
@@ -156,9 +157,9 @@ def _lesson(lesson: stock.Lesson) -> Keys:
 
 def _unused(value: Any) -> Iterator[str]:
     if isinstance(value, Section):
-        for key, own in value:
+        for key, item in value:
             is_unused = UNUSED in type(value).model_fields[key].metadata
-            yield from ([key] if own else []) if is_unused else _unused(own)
+            yield from ([key] if item else []) if is_unused else _unused(item)
     elif isinstance(value, dict | list):
-        for own in value.values() if isinstance(value, dict) else value:
-            yield from _unused(own)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _unused(item)

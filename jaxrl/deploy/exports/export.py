@@ -38,15 +38,16 @@ def export(
         format: `onnx`, `unity`, `stablehlo` or `safetensors`. By default it is the file's suffix.
         group: Whose policy, if the run has several groups.
         best: Take the best policy by `checkpoint.best_by`, instead of the latest.
-        trust_code: Allow importing the encoder modules that the run names in `network.encoders`.
+        trust_code: Allow importing the encoders and the memory that the run names as `FILE.py:Module`.
     """
     path = checked_output(output)
     kind = (format or path.suffix[1:]).lower()
     if kind not in FORMATS:
         problem = f"There is no format '{format}'." if format else f"Say which --format {path} is to have."
         raise ConfigError(f"{problem} {suggest(kind, FORMATS)}")
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     # An accelerator's own rounding would show as a difference.
-    with jax.default_device(jax.local_devices(backend="cpu")[0] if _has_cpu() else None):
+    with jax.default_device(jax.local_devices(backend="cpu")[0] if has_cpu else None):
         model, weights = open_policy(run_dir, group, best, trust_code)
         difference = write_checked(path, FORMATS[kind], model, weights)
     print(f"Wrote {path}. Its largest difference from the trained policy, over 100 ticks, is {difference:.1e}.")
@@ -86,10 +87,6 @@ def _safetensors(model: Model, weights: Weights) -> Built:
         (path := Path(folder) / "policy.safetensors").write_bytes(data)
         model, weights = open_policy(path, None, False, trust_code=True)
     return data, partial(jax.jit(partial(tick, model)), weights)
-
-
-def _has_cpu() -> bool:
-    return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
 FORMATS = {"onnx": _onnx, "unity": _unity, "stablehlo": _stablehlo, "safetensors": _safetensors}

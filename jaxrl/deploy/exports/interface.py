@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
 
 from jaxrl.policy.model import Model, Weights
-from jaxrl.slots.actions import ActionLayout, box_scale
 from jaxrl.slots.spaces import shape_of, split, stored_dtype
 
 Tensors = dict[str, Any]
@@ -25,7 +22,7 @@ def input_types(model: Model) -> dict[str, tuple[tuple[int | str, ...], Any]]:
         shape = (f"entities_{index}", shape_of(space)[-1]) if name in group.sequences else shape_of(space)
         if name in model.inputs:
             types[name] = (BATCH, *shape), stored_dtype(space)
-    types[MEMORY_IN] = (BATCH, jax.eval_shape(lambda: model.blank_memory(())).actor.size), np.float32
+    types[MEMORY_IN] = (BATCH, model.memory_sizes[0]), np.float32
     if group.actions.branches:
         types[MASK] = (BATCH, group.actions.mask_width), np.float32
     return types
@@ -40,16 +37,7 @@ def tick(model: Model, weights: Weights, inputs: Tensors) -> Tensors:
     distribution, memory = model.apply_actor(weights, obs, mask, memory)
     outputs = split(layout.space, layout.for_env(distribution.mode()), "action") | {MEMORY_OUT: memory}
     if layout.branches:
-        pieces = [distribution.log_probs[:, branch, :size] for branch, size in enumerate(layout.branches)]
-        outputs[LOG_PROBS] = jnp.concatenate(pieces, axis=-1)
+        outputs[LOG_PROBS] = jnp.concatenate(distribution.by_branch(layout), axis=-1)
     if layout.continuous_size:
-        centre, radius = continuous_scale(layout)
-        outputs |= {MEAN: centre + radius * distribution.mean, STD: radius * jnp.exp(distribution.log_std)}
+        outputs[MEAN], outputs[STD] = distribution.gaussian(layout)
     return outputs
-
-
-def continuous_scale(layout: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and radius of all continuous dimensions, end to end."""
-    scales = [box_scale(part) for part in layout.parts.values() if isinstance(part, spaces.Box)]
-    centre, radius = (np.concatenate([own.ravel() for own in side]) for side in zip(*scales, strict=True))
-    return centre, radius

@@ -4,24 +4,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from flax import nnx
 from gymnasium import spaces
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.deploy.exports.onnx_graph import Graph
+from jaxrl.deploy.exports.onnx_users import UsersModules
 from jaxrl.policy import encoders
 from jaxrl.policy.distribution import FORBIDDEN
 from jaxrl.policy.inputs import ATTENTION, CNN, Input, is_channels_first
-from jaxrl.policy.memory import Cell, lstm_gates
+from jaxrl.policy.memory.gated import GRU, LSTM, Gated
+from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.normalize import OBS_EPSILON, OBS_LIMIT
-from jaxrl.slots.moments import Moments
 from jaxrl.slots.spaces import shape_of, size_of
-
-OwnEncoder = Callable[[str, Input, nnx.Module], str]  # for a prepared part, the features of the user's module
 
 
 def actor(
-    g: Graph, model: Model, weights: Weights, obs: Mapping[str, str], memory: str, own_encoder: OwnEncoder | None
+    g: Graph, model: Model, weights: Weights, obs: Mapping[str, str], memory: str, users: UsersModules
 ) -> tuple[str, str]:
     """The logits followed by the means, and the new memory."""
     network = model.network(weights)
@@ -29,14 +28,16 @@ def actor(
     for (name, _), module in zip(encoder.ranks, encoder.parts, strict=True):
         part = model.inputs[name]
         x = _prepare(g, obs[name], part, weights.obs_moments.get(name))
-        is_own = isinstance(module, encoders.UsersOwn)
-        features.append(own_encoder(x, part, module) if is_own and own_encoder else _encode(g, x, part, module))
+        is_users = isinstance(module, encoders.UsersEncoder)
+        features.append(users.encode(x, part, module) if is_users else _encode(g, x, part, module))
     x = g.join(features)
     for layer in encoder.layers:
         x = g.op("Relu", g.dense(x, layer))
     if cell is not None:
-        memory = _remember(g, x, memory, cell)
-        recalled = g.columns(memory, 0, cell.width)
+        if isinstance(cell, UsersMemory):
+            memory, recalled = users.remember(cell, x, memory)
+        else:
+            memory, recalled = _MEMORIES[type(cell)](g, cell, x, memory)
         x = _add_uneven(g, x, encoder.size, recalled, cell.width) if encoder.layers else recalled
     return g.dense(g.op("Relu", g.dense(x, network.actor.hidden)), network.actor.output), memory
 
@@ -117,15 +118,28 @@ def _attend(g: Graph, entities: str, features: int, module: encoders.Attention) 
     return g.join([g.reshape(pooled, -1, module.size - 1), g.op("Log", g.op("Add", count, 1.0))])
 
 
-def _remember(g: Graph, x: str, memory: str, cell: Cell) -> str:
-    def gate(wide: str, index: int) -> str:
-        return g.columns(wide, index * cell.width, (index + 1) * cell.width)
+def _lstm(g: Graph, cell: Gated, x: str, memory: str) -> tuple[str, str]:
+    output, state = _split(g, memory, cell.width, 2)
+    both = g.op("Add", g.dense(x, cell.project), g.op("MatMul", output, cell.recur[...]))
+    write, keep, new, read = _split(g, both, cell.width, 4)
+    kept = g.op("Mul", g.op("Sigmoid", g.op("Add", keep, 1.0)), state)
+    state = g.op("Add", kept, g.op("Mul", g.op("Sigmoid", write), g.op("Tanh", new)))
+    output = g.op("Mul", g.op("Sigmoid", read), g.op("Tanh", state))
+    return g.join([output, state]), output
 
-    projected, recurred = g.dense(x, cell.project), g.op("MatMul", gate(memory, 0), cell.recur[...])
-    both = g.op("Add", projected, recurred)
-    first, keep = g.op("Sigmoid", gate(both, 0)), g.op("Sigmoid", g.op("Add", gate(both, 1), 1.0))
-    if cell.gates is lstm_gates:
-        state = g.op("Add", g.op("Mul", keep, gate(memory, 1)), g.op("Mul", first, g.op("Tanh", gate(both, 2))))
-        return g.join([g.op("Mul", g.op("Sigmoid", gate(both, 3)), g.op("Tanh", state)), state])
-    new = g.op("Tanh", g.op("Add", gate(projected, 2), g.op("Mul", first, gate(recurred, 2))))
-    return g.op("Add", g.op("Mul", keep, memory), g.op("Mul", g.op("Sub", 1.0, keep), new))
+
+def _gru(g: Graph, cell: Gated, x: str, memory: str) -> tuple[str, str]:
+    projected = _split(g, g.dense(x, cell.project), cell.width, 3)
+    recurred = _split(g, g.op("MatMul", memory, cell.recur[...]), cell.width, 3)
+    reset = g.op("Sigmoid", g.op("Add", projected[0], recurred[0]))
+    keep = g.op("Sigmoid", g.op("Add", g.op("Add", projected[1], recurred[1]), 1.0))
+    new = g.op("Tanh", g.op("Add", projected[2], g.op("Mul", reset, recurred[2])))
+    state = g.op("Add", g.op("Mul", keep, memory), g.op("Mul", g.op("Sub", 1.0, keep), new))
+    return state, state
+
+
+def _split(g: Graph, x: str, width: int, count: int) -> list[str]:
+    return [g.columns(x, index * width, (index + 1) * width) for index in range(count)]
+
+
+_MEMORIES: dict[type, Callable[..., tuple[str, str]]] = {LSTM: _lstm, GRU: _gru}  # each gives its state and outputs

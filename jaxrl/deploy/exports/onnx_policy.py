@@ -12,7 +12,7 @@ from jaxrl.deploy.exports import interface
 from jaxrl.deploy.exports.interface import BATCH, Tensors
 from jaxrl.deploy.exports.onnx_graph import Graph
 from jaxrl.deploy.exports.onnx_network import actor, forbid
-from jaxrl.deploy.exports.onnx_own import OwnEncoders
+from jaxrl.deploy.exports.onnx_users import UsersModules
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.actions import ActionLayout
 from jaxrl.slots.spaces import choices_of, shape_of, size_of
@@ -22,8 +22,8 @@ from jaxrl.storage.policy_file import METADATA_KEY, metadata
 def to_bytes(model: Model, weights: Weights) -> bytes:
     g, layout, types = Graph(), model.group.actions, interface.input_types(model)
     inputs = {name: g.input(name, shape, _widened(dtype)) for name, (shape, dtype) in types.items()}
-    own = OwnEncoders(g)
-    outputs, memory = actor(g, model, weights, inputs, interface.MEMORY_IN, own)
+    users = UsersModules(g)
+    outputs, memory = actor(g, model, weights, inputs, interface.MEMORY_IN, users)
     log_probs = branch_log_probs(g, outputs, interface.MASK, layout)
     mean = _continuous_mean(g, outputs, layout) if layout.continuous_size else ""
     _add_actions(g, log_probs, mean, layout)
@@ -31,10 +31,10 @@ def to_bytes(model: Model, weights: Weights) -> bytes:
     if layout.branches:
         g.output(interface.LOG_PROBS, g.join(log_probs), (BATCH, layout.mask_width))
     if layout.continuous_size:
-        std = interface.continuous_scale(layout)[1] * np.exp(weights.params["log_std"])
+        std = layout.continuous_scale()[1] * np.exp(weights.params["log_std"])
         g.output(interface.MEAN, mean, (BATCH, layout.continuous_size))
         g.output(interface.STD, g.affine(mean, 0.0, std), (BATCH, layout.continuous_size))  # one row for each agent
-    proto = own.fill(g.model())
+    proto = users.fill(g.model())
     onnx.helper.set_model_props(proto, {METADATA_KEY: metadata(model)})
     onnx.checker.check_model(proto, full_check=True)
     return proto.SerializeToString()
@@ -47,7 +47,7 @@ def runner(data: bytes) -> Callable[[Tensors], Tensors]:
     names = [output.name for output in session.get_outputs()]
 
     def run(inputs: Tensors) -> Tensors:
-        feed = {name: np.asarray(own, _widened(own.dtype)) for name, own in inputs.items()}
+        feed = {name: np.asarray(array, _widened(array.dtype)) for name, array in inputs.items()}
         return dict(zip(names, session.run(names, feed), strict=True))
 
     return run
@@ -66,7 +66,7 @@ def branch_log_probs(g: Graph, outputs: str, mask: str, layout: ActionLayout) ->
 
 
 def _continuous_mean(g: Graph, outputs: str, layout: ActionLayout) -> str:
-    centre, radius = interface.continuous_scale(layout)
+    centre, radius = layout.continuous_scale()
     return g.affine(g.columns(outputs, layout.mask_width, layout.mask_width + layout.continuous_size), radius, centre)
 
 

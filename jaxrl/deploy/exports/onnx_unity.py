@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from gymnasium import spaces
 
-from jaxrl.deploy.exports import interface, onnx_policy
+from jaxrl.deploy.exports import onnx_policy
 from jaxrl.deploy.exports.interface import BATCH, MASK, MEMORY_IN, MEMORY_OUT, Tensors
 from jaxrl.deploy.exports.onnx_graph import Graph
 from jaxrl.deploy.exports.onnx_network import actor
+from jaxrl.deploy.exports.onnx_users import UsersModules
 from jaxrl.errors import ConfigError
 from jaxrl.policy.inputs import BUILT_IN
 from jaxrl.policy.model import Model, Weights
@@ -23,11 +24,11 @@ _PIXEL = 255  # Unity's images run from 0 to 1
 
 def to_bytes(model: Model, weights: Weights) -> bytes:
     _check(model)
-    g, layout, size = Graph(), model.group.actions, _memory_size(model)
+    g, layout, size = Graph(), model.group.actions, model.memory_sizes[0]
     obs = {name: _sensor(g, f"obs_{index}", space) for index, (name, space) in enumerate(_sensors(model).items())}
     mask = g.input("action_masks", (BATCH, layout.mask_width), np.float32) if layout.branches else ""
     memory = g.reshape(g.input("recurrent_in", (BATCH, 1, size), np.float32), -1, size) if size else ""
-    outputs, memory = actor(g, model, weights, obs, memory, None)
+    outputs, memory = actor(g, model, weights, obs, memory, UsersModules(g))
     g.output("version_number", [float(_VERSION)], (1,))
     g.output("memory_size", [float(size)], (1,))
     if layout.continuous_size:
@@ -43,7 +44,7 @@ def to_bytes(model: Model, weights: Weights) -> bytes:
 
 def runner(data: bytes, model: Model) -> Callable[[Tensors], Tensors]:
     """Takes and gives the tensors of `interface`, as far as the file has them."""
-    session, layout, size = onnx_policy.runner(data), model.group.actions, _memory_size(model)
+    session, layout, size = onnx_policy.runner(data), model.group.actions, model.memory_sizes[0]
 
     def run(inputs: Tensors) -> Tensors:
         count = len(inputs[MEMORY_IN])
@@ -65,10 +66,11 @@ def runner(data: bytes, model: Model) -> Callable[[Tensors], Tensors]:
 
 def _check(model: Model) -> None:
     group, parts = model.group, list(model.group.actions.parts.values())
+    is_sensor = [isinstance(part, spaces.Box) and 1 <= len(part.shape) <= 3 for part in group.actor_inputs.values()]
     problems = {
         "it has an encoder of your own": any(part.encoder not in BUILT_IN for part in model.inputs.values()),
-        "Unity's sensors are Boxes of at most three axes": bool(group.sequences)
-        or not all(isinstance(own, spaces.Box) and 1 <= len(own.shape) <= 3 for own in _sensors(model).values()),
+        "it has a memory of your own": ":" in model.config.memory,
+        "Unity's sensors are Boxes of at most three axes": bool(group.sequences) or not all(is_sensor),
         "Unity's actions are one Box from -1 to 1, discrete branches from 0, or both": not all(map(_suits, parts))
         or len(set(map(_kind, parts))) < len(parts),
     }
@@ -88,10 +90,6 @@ def _kind(part: spaces.Space) -> str:
 
 def _sensors(model: Model) -> dict[str, Any]:
     return dict(model.group.actor_inputs)
-
-
-def _memory_size(model: Model) -> int:
-    return int(interface.input_types(model)[MEMORY_IN][0][1])
 
 
 def _sensor(g: Graph, name: str, space: spaces.Box) -> str:
@@ -119,9 +117,8 @@ def _add_continuous(g: Graph, outputs: str, std: np.ndarray, layout: ActionLayou
 
 def _add_discrete(g: Graph, log_probs: list[str], layout: ActionLayout) -> None:
     shape = (BATCH, len(log_probs))
-    drawn = [g.op("Multinomial", own, dtype=onnx.TensorProto.INT64, sample_size=1) for own in log_probs]
+    drawn = [g.op("Multinomial", branch, dtype=onnx.TensorProto.INT64, sample_size=1) for branch in log_probs]
+    likeliest = [g.op("ArgMax", branch, axis=1) for branch in log_probs]
     g.output("discrete_actions", g.join(drawn), shape, np.int64)
     g.output("discrete_action_output_shape", np.array([layout.branches], float), (1, len(log_probs)))
-    g.output(
-        "deterministic_discrete_actions", g.join([g.op("ArgMax", own, axis=1) for own in log_probs]), shape, np.int64
-    )
+    g.output("deterministic_discrete_actions", g.join(likeliest), shape, np.int64)

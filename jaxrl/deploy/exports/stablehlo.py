@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.export  # older versions do not load it by themselves
 
 from jaxrl.deploy.exports.interface import Tensors, input_types, tick
 from jaxrl.policy.model import Model, Weights
@@ -14,8 +15,8 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 def to_bytes(model: Model, weights: Weights) -> bytes:
     def for_one(inputs: Tensors) -> Tensors:
-        outputs = tick(model, weights, {name: own[None] for name, own in inputs.items()})
-        return {name: own[0] for name, own in outputs.items()}
+        outputs = tick(model, weights, {name: array[None] for name, array in inputs.items()})
+        return {name: array[0] for name, array in outputs.items()}
 
     scope = jax.export.SymbolicScope()
     types = {

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.deploy.exports.interface import LOG_PROBS, MASK, MEAN, MEMORY_IN, MEMORY_OUT, Tensors, input_types, tick
 from jaxrl.policy.inputs import ATTENTION, CNN, Input, is_channels_first
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.actions import ActionLayout
-from jaxrl.slots.moments import Moments
 from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
 
 _BIRTH_CHANCE = 0.2
@@ -28,7 +28,7 @@ def largest_difference(
 ) -> float:
     """Over all outputs but the `absent`, and relative to those larger than 1. Each side carries its own memory."""
     rng, trained, types = np.random.default_rng(0), jax.jit(partial(tick, model)), input_types(model)
-    memories, largest = [np.zeros((batch, int(types[MEMORY_IN][0][1])), np.float32)] * 2, 0.0
+    memories, largest = [np.zeros((batch, model.memory_sizes[0]), np.float32)] * 2, 0.0
     for _ in range(ticks):
         inputs = {
             name: _observations(rng, part, weights.obs_moments.get(name), batch)

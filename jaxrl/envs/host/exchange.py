@@ -1,6 +1,5 @@
 """The arrays through which host worlds and the policy talk: one tick of all worlds, in one block of memory."""
 
-import math
 from typing import Any
 
 import jax
@@ -36,7 +35,7 @@ def map_exchange(spec: WorldSpec, worlds: int, memory: Any) -> Exchange:
 
 
 def _padded_bytes(like: jax.ShapeDtypeStruct) -> int:
-    return (math.prod(like.shape) * like.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+    return (like.size * like.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
 
 
 def _types(spec: WorldSpec, worlds: int) -> Exchange:
@@ -44,7 +43,7 @@ def _types(spec: WorldSpec, worlds: int) -> Exchange:
         return jax.ShapeDtypeStruct((worlds, *shape), dtype)
 
     def obs(group: GroupSpec) -> dict[str, Any]:
-        return {name: array(stored_dtype(own), group.capacity, *shape_of(own)) for name, own in group.inputs.items()}
+        return {name: array(stored_dtype(part), group.capacity, *shape_of(part)) for name, part in group.inputs.items()}
 
     def view(group: GroupSpec) -> View:
         flag, slots = array(bool, group.capacity), group.capacity

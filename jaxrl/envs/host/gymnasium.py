@@ -8,10 +8,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxrl.config.references import import_module
-from jaxrl.envs.host.source import Agent, Report, Source, World, unpack
+from jaxrl.envs.host.source import Agent, Source, TickReport, World, unpack
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.slots.single import MASK_KEY, mask_in
@@ -35,12 +35,12 @@ def factory(name: str) -> Callable[..., Any]:
     return partial(gymnasium.make, max(versions, key=lambda spec: spec.version or 0), disable_env_checker=True)
 
 
-def _report(obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any) -> Report:
+def _report(obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any) -> TickReport:
     if terminated:
-        return Report(rewards={AGENT: reward}, died=(AGENT,), done=True)
+        return TickReport(rewards={AGENT: reward}, died=(AGENT,), done=True)
     if truncated:
-        return Report(rewards={AGENT: reward}, truncated={AGENT: obs}, done=True)
-    return Report({AGENT: (obs, mask)}, (), {AGENT: reward})
+        return TickReport(rewards={AGENT: reward}, truncated={AGENT: obs}, done=True)
+    return TickReport({AGENT: (obs, mask)}, (), {AGENT: reward})
 
 
 class GymnasiumWorld(World):
@@ -50,11 +50,11 @@ class GymnasiumWorld(World):
         with suppress(AttributeError):
             self._action_masks = env.get_wrapper_attr("action_masks")  # sb3-contrib's convention
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> TickReport:
         obs, info = unpack(self.env.reset(seed=seed), "reset", "obs, info")
-        return Report({AGENT: (obs, self._mask(obs, info))})
+        return TickReport({AGENT: (obs, self._mask(obs, info))})
 
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         obs, reward, terminated, truncated, info = unpack(self.env.step(actions[AGENT]), "step", _STEP)
         return _report(obs, None if terminated or truncated else self._mask(obs, info), reward, terminated, truncated)
 
@@ -72,7 +72,6 @@ class GymnasiumWorld(World):
 class VectorSource(Source):
     """A vectorised environment resets its own worlds, so each of ours only follows what it does."""
 
-    has_single_worlds = False
     worlds: list["_VectorWorld"]
 
     def __init__(self, env: VectorEnv) -> None:
@@ -86,17 +85,17 @@ class VectorSource(Source):
     def seed(self, seed: int) -> None:
         self._look(*unpack(self._env.reset(seed=seed), "reset", "obs, info"))
 
-    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[Report]:
+    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[TickReport]:
         space, count = self._env.single_action_space, len(self.worlds)
-        empty = gymnasium.vector.utils.create_empty_array(space, count)
-        batch = gymnasium.vector.utils.concatenate(space, [own.get(AGENT, self._idle_action) for own in actions], empty)
+        padded = [of_world.get(AGENT, self._idle_action) for of_world in actions]
+        batch = concatenate(space, padded, create_empty_array(space, count))
         obs, rewards, terminated, truncated, info = unpack(self._env.step(batch), "step", _STEP)
         self._look(obs, info)
         ended = np.logical_or(terminated, truncated)
         for index, world in enumerate(self.worlds):
             final = info["final_obs"][index] if ended[index] and self._mode == AutoresetMode.SAME_STEP else None
             if not actions[index]:  # the step that only resets it is no transition
-                yield Report({AGENT: world.now}, takes_time=False)
+                yield TickReport({AGENT: world.now}, takes_time=False)
                 continue
             seen, mask = world.now
             world.resets_next_step = ended[index] and self._mode == AutoresetMode.NEXT_STEP
@@ -125,16 +124,16 @@ class _VectorWorld(World):
         self.resets_next_step = False
         self.reset_alone: Callable[[], None] | None = None
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> TickReport:
         """After a cut at `env.max_episode_ticks`, a new life begins where the old one stood."""
         if seed is not None and self is self._source.worlds[0]:
             self._source.seed(seed)
         reset_alone, self.reset_alone = self.reset_alone, None
         if reset_alone:
             reset_alone()
-        return Report() if self.resets_next_step else Report({AGENT: self.now})
+        return TickReport() if self.resets_next_step else TickReport({AGENT: self.now})
 
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         raise TypeError("The worlds of a vectorised environment step together.")
 
     def spaces(self, agent: Agent) -> Spaces:

@@ -8,12 +8,12 @@ from itertools import islice
 import gymnasium
 from gymnasium import spaces
 
-from jaxrl.config import cluster
 from jaxrl.config.schema import Config
-from jaxrl.envs.host.hooks import ParamsHook, world_state
+from jaxrl.envs.host.optional_methods import ParamsHook, world_state
 from jaxrl.envs.host.source import Agent, World
 from jaxrl.envs.naming import Spaces, group_agents, group_of
 from jaxrl.errors import ConfigError, ContractError
+from jaxrl.runtime import cluster
 from jaxrl.slots.single import MASK_KEY
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
@@ -47,17 +47,17 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
     present = _first_agents(probe, config.seed)
     declared = list(islice(probe.declared_agents(), 1024))
     agents = {agent: usable_spaces(probe, agent) for agent in [*declared, *present]}
-    if not any(own in known.values() for own in agents.values()):
+    if not any(pair in known.values() for pair in agents.values()):
         known = {}  # it is another world altogether, which is for the caller to refuse
     groups = group_agents(agents, config, known)
     living, listed = (Counter(groups[agent] for agent in dict.fromkeys(some)) for some in (present, agents))
     specs = {}
-    for name, own in {**known, **{groups[agent]: own for agent, own in agents.items()}}.items():
+    for name, pair in {**known, **{groups[agent]: pair for agent, pair in agents.items()}}.items():
         expected = listed[name] if listed[name] <= max(_TRUSTED_DECLARATION, 2 * living[name]) else 2 * living[name]
         limit = config.env.capacity
         # With a limit, a group gets all of it, unless the world has declared how few of its agents are in that group.
         slots = limit if limit and (len(listed) == 1 or not declared) else max(expected, 1)
-        specs[name] = GroupSpec(name, min(slots, limit or slots), *own)
+        specs[name] = GroupSpec(name, min(slots, limit or slots), *pair)
         if config.for_group(name).network.critic == "world_state":
             specs[name] = replace(specs[name], world_state_size=len(world_state(probe)))
     return WorldSpec(_few_enough(specs), max(1, len(config.env.teams)))
@@ -98,7 +98,7 @@ def _late_group(name: str, need: Need, spec: WorldSpec, config: Config) -> Group
     critics = {config.for_group(other).network.critic for other in spec.groups}
     reads_state = config.for_group(name).network.critic == "world_state"
     size = max(group.world_state_size for group in spec.groups.values()) if reads_state else 0
-    if ("team" in critics and not spec.parties) or (reads_state and not size):
+    if ("team" in critics and spec.rule.groups_meet) or (reads_state and not size):
         raise ConfigError(
             f"The agent {need.agent!r} founds the group '{name}' in the middle of the run, and this network.critic "
             "has to know all groups at the start. List it in possible_agents, or use shared or separate."

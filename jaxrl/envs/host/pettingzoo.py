@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from jaxrl.config.references import import_module
-from jaxrl.envs.host.source import Agent, Report, World, unpack
+from jaxrl.envs.host.source import Agent, TickReport, World, unpack
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
 from jaxrl.slots.single import mask_in
@@ -88,13 +88,13 @@ class _Actions(dict):
 
 
 class ParallelWorld(_AgentsWorld):
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> TickReport:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", "observations, infos")
         self._living: list[Agent] = []
         self._lingering: set[Agent] = set()  # ended, and still listed
         return self._report(obs, {}, {}, {}, infos)
 
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         result = self.env.step(_Actions(actions, self.env))
         obs, rewards, died, cut, infos = unpack(
             result, "step", "observations, rewards, terminations, truncations, infos"
@@ -110,7 +110,7 @@ class ParallelWorld(_AgentsWorld):
         report.done = bool(died.get(ALL) or cut.get(ALL)) if ALL in died or ALL in cut else not self._living
         return report
 
-    def _report(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Report:
+    def _report(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> TickReport:
         if not (isinstance(obs, Mapping) and isinstance(rewards, Mapping)):
             raise ContractError("rewards and observations must be dicts by agent.")
         died = {agent for agent, flag in terminations.items() if flag}
@@ -124,21 +124,23 @@ class ParallelWorld(_AgentsWorld):
         waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()
         results = _results(infos) if died or truncated else {}
         unlisted = len(obs) > len(acting) and obs.keys() - acting.keys() - gone - set(before)
-        return Report(acting, waiting, rewards, died, truncated, results=results, warning=_UNLISTED if unlisted else "")
+        return TickReport(
+            acting, waiting, rewards, died, truncated, results=results, warning=_UNLISTED if unlisted else ""
+        )
 
 
 class AecWorld(_AgentsWorld):
     """A tick is one agent's move. The turns on which the ended are only shown out take no tick."""
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> TickReport:
         self.env.reset(seed=seed)
         report = self._report({})
         report.done = False
         return report
 
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         if not actions:  # everyone had ended by the time that the reset returned
-            return Report(done=True)
+            return TickReport(done=True)
         (action,) = actions.values()
         self.env.step(action)
         return self._report(dict(self.env.rewards))
@@ -146,7 +148,7 @@ class AecWorld(_AgentsWorld):
     def observe(self, agent: Agent) -> Any:
         return self.env.observe(agent)
 
-    def _report(self, rewards: dict[Agent, Any]) -> Report:
+    def _report(self, rewards: dict[Agent, Any]) -> TickReport:
         env = self.env
         died: set[Agent] = set()
         truncated: dict[Agent, Any] = {}
@@ -163,10 +165,10 @@ class AecWorld(_AgentsWorld):
             env.step(None)
         living = [agent for agent in env.agents if not (env.terminations.get(agent) or env.truncations.get(agent))]
         if not living:
-            return Report(rewards=rewards, died=died, truncated=truncated, done=True, results=results)
+            return TickReport(rewards=rewards, died=died, truncated=truncated, done=True, results=results)
         mover = env.agent_selection
         if mover not in living:
             raise ContractError(f"agent_selection stays on {mover!r}, which has ended or is not in `agents`.")
         acting = {mover: self._view(mover, env.observe(mover), env.infos.get(mover))}
         waiting = dict.fromkeys(agent for agent in living if agent != mover)
-        return Report(acting, waiting, rewards, died, truncated, results=results)
+        return TickReport(acting, waiting, rewards, died, truncated, results=results)

@@ -1,5 +1,6 @@
 """Recognising a Python environment, and making more of it, here or in a worker."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,16 +40,10 @@ class Recipe:
         return Source([adapter(env) for env in envs if (adapter := adapter_for(env))])
 
 
-class Copies:
+def copier(env: Any) -> Callable[..., Any]:
     """A factory for an environment that was given ready-made."""
-
-    def __init__(self, env: Any) -> None:
-        self._pickled = pickled(
-            env, "The environment cannot be copied for each world", "Pass a function that makes one"
-        )
-
-    def __call__(self, **ignored: Any) -> Any:
-        return cloudpickle.loads(self._pickled)
+    data = pickled(env, "The environment cannot be copied for each world", "Pass a function that makes one")
+    return lambda **ignored: cloudpickle.loads(data)
 
 
 def pickled(value: Any, problem: str, advice: str) -> bytes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import Exchange
-from jaxrl.envs.host.source import Report, Source
+from jaxrl.envs.host.source import Source, TickReport
 from jaxrl.envs.host.table import Host, SlotTable
 from jaxrl.errors import users_code
 from jaxrl.slots.faults import BLOCKED
@@ -62,7 +62,7 @@ class Runner:
         with users_code():
             self.record(lane, zip(local, self._source.step(local, actions), strict=True))
 
-    def record(self, lane: int, reports: Iterable[tuple[int, Report]]) -> None:
+    def record(self, lane: int, reports: Iterable[tuple[int, TickReport]]) -> None:
         """One tick, from reports by table. In a world without one, everyone waits."""
         rows = self._rows(lane)
         for array in self._passing:

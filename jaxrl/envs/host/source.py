@@ -13,7 +13,7 @@ _MOST_WRAPPERS = 32
 
 
 @dataclass(slots=True)
-class Report:
+class TickReport:
     """One world after a reset or a tick. Its arrays may be overwritten by the next call on any world.
 
     An id that is both in `died` or `truncated` and in `acting` or `waiting` has ended one life and begun
@@ -40,10 +40,10 @@ class World(ABC):
         self.env = env
 
     @abstractmethod
-    def reset(self, seed: int | None) -> Report: ...
+    def reset(self, seed: int | None) -> TickReport: ...
 
     @abstractmethod
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         """`actions` has an entry for exactly those who were last reported as acting."""
 
     @abstractmethod
@@ -78,14 +78,12 @@ class World(ABC):
 class Source:
     """Several worlds. A vectorised environment overrides `step` to advance them all at once."""
 
-    has_single_worlds = True
-
     def __init__(self, worlds: Sequence[World]) -> None:
         self.worlds = worlds
 
-    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[Report]:
+    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[TickReport]:
         """Lazily, so that each report is read before the next world can write over it."""
-        return (self.worlds[index].step(own) for index, own in zip(indices, actions, strict=True))
+        return (self.worlds[index].step(of_world) for index, of_world in zip(indices, actions, strict=True))
 
     def close(self) -> None:
         for env in {id(world.env): world.env for world in self.worlds}.values():

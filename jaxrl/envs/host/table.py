@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxrl.config.schema import Config
+from jaxrl.envs.host.allocator import SlotAllocator
 from jaxrl.envs.host.exchange import Exchange
-from jaxrl.envs.host.hooks import ParamsHook, world_state
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
-from jaxrl.envs.host.seats import Seats
-from jaxrl.envs.host.source import Agent, Report, World
+from jaxrl.envs.host.optional_methods import ParamsHook, world_state
+from jaxrl.envs.host.source import Agent, TickReport, World
 from jaxrl.envs.naming import group_of, pattern_group, team_of
 from jaxrl.errors import ContractError
 from jaxrl.slots.faults import BAD_RESULT, NOT_FINITE
@@ -32,14 +32,14 @@ class Host(Protocol):
 
     spec: WorldSpec
 
-    def make_room(self, need: Need) -> None:
+    def make_room(self, need: Need, /) -> None:
         """Return once `spec` has grown and every table is bound to the new exchange."""
 
     def warn(self, message: str) -> None: ...
 
 
-class Seat(NamedTuple):
-    seats: Seats
+class Place(NamedTuple):
+    slots: SlotAllocator
     slot: int
     team: int
 
@@ -52,29 +52,29 @@ class SlotTable:
 
     def __init__(self, world: World, index: int, config: Config, host: Host) -> None:
         self.world, self.index, self._config, self._host = world, index, config, host
-        self.living: dict[Agent, Seat] = {}
+        self.living: dict[Agent, Place] = {}
         self.ticks = 0
         self.params = ParamsHook(world, config)
         self._results: dict[int, float] = {}  # by team, as declared so far in this episode
-        self._acting: list[tuple[Agent, Seat]] = []
-        self._groups: dict[str, Seats] = {}
+        self._acting: list[tuple[Agent, Place]] = []
+        self._groups: dict[str, SlotAllocator] = {}
         self._group_cache: dict[Any, tuple[str, Any]] = {}
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
         self._outcome = exchange.tick.world
         self._state_size = max(group.world_state_size for group in spec.groups.values())
         for name, group in spec.groups.items():
-            self._groups.setdefault(name, Seats()).bind(group, exchange, self.index)
+            self._groups.setdefault(name, SlotAllocator()).bind(group, exchange, self.index)
 
     def actions(self) -> dict[Agent, Any]:
-        return {agent: seats.group.actions.pick(seats.actions, slot) for agent, (seats, slot, _) in self._acting}
+        return {agent: slots.group.actions.pick(slots.actions, slot) for agent, (slots, slot, _) in self._acting}
 
     def reset(self, seed: int | None) -> None:
         self.ticks, self._results = 0, {}
         self.params.new_episode(seed)
-        self._seat_the_living(self.world.reset(seed), {})
+        self._place_the_living(self.world.reset(seed), {})
 
-    def advance(self, report: Report) -> None:
+    def advance(self, report: TickReport) -> None:
         """Record a tick, and reset the world if that ended its episode."""
         self.ticks += report.takes_time
         if report.warning:
@@ -92,7 +92,7 @@ class SlotTable:
             self._end_episode(report, timed_out, cut_teams)
             self.reset(None)
         else:
-            self._seat_the_living(report, unclaimed)
+            self._place_the_living(report, unclaimed)
             if any(reward and agent not in report.died for agent, reward in unclaimed.items()):
                 self._host.warn(_STRAY)
         if unclaimed:
@@ -102,7 +102,7 @@ class SlotTable:
         return ContractError(f"World {self.index}, agent {agent!r}, tick {self.ticks} of its episode: {message}")
 
     def agent_in(self, group: str, slot: int) -> Agent:
-        return next(agent for agent, seat in self.living.items() if seat[:2] == (self._groups[group], slot))
+        return next(agent for agent, place in self.living.items() if place[:2] == (self._groups[group], slot))
 
     def _pay(self, rewards: Any) -> dict[Agent, float]:
         """Returns the rewards of those who hold no slot: the newborn, and the long dead."""
@@ -111,12 +111,12 @@ class SlotTable:
         for agent, reward in rewards.items():
             if type(reward) is not float or not abs(reward) <= _LARGEST_REWARD:
                 reward = self._number(agent, reward)
-            if (seat := self.living.get(agent)) is None:
+            if (place := self.living.get(agent)) is None:
                 unclaimed[agent] = reward
             elif self._config.env.shared_reward:
-                shared.setdefault(seat.team, []).append(reward)
+                shared.setdefault(place.team, []).append(reward)
             else:
-                seat.seats.outcome.reward[seat.slot] = reward
+                place.slots.outcome.reward[place.slot] = reward
         for team, reported in shared.items():
             self._outcome.team_reward[self.index, team] = math.fsum(reported) / len(reported)
         return {} if self._config.env.shared_reward else unclaimed  # theirs would be the same reward again
@@ -138,7 +138,7 @@ class SlotTable:
     def _team_of(self, agent: Agent) -> int:
         return team_of(agent, self._config) if (team := self.world.team_of(agent)) is None else team
 
-    def _end_lives(self, report: Report) -> set[int]:
+    def _end_lives(self, report: TickReport) -> set[int]:
         """Returns the teams that had a member truncated."""
         for agent in report.died:
             if agent in self.living:
@@ -150,8 +150,8 @@ class SlotTable:
                 cut[agent] = None
         return {self._truncate(agent, obs) for agent, obs in cut.items()}
 
-    def _end_episode(self, report: Report, timed_out: bool, cut_teams: set[int]) -> None:
-        surviving_teams = cut_teams | {seat.team for seat in self.living.values()}
+    def _end_episode(self, report: TickReport, timed_out: bool, cut_teams: set[int]) -> None:
+        surviving_teams = cut_teams | {place.team for place in self.living.values()}
         # Those acting come first: asking what another sees may write over their observation.
         for agent in sorted(self.living, key=lambda agent: agent not in report.acting):
             if timed_out:
@@ -165,67 +165,69 @@ class SlotTable:
             outcome.team_cut[row] = [team not in surviving_teams for team in range(self._host.spec.num_teams)]
 
     def _end(self, agent: Agent) -> None:
-        seats, slot, _ = self.living.pop(agent)
-        seats.outcome.ended[slot], seats.presence.alive[slot], seats.presence.team[slot] = True, False, 0
-        seats.release(slot)
+        slots, slot, _ = self.living.pop(agent)
+        slots.outcome.ended[slot], slots.presence.alive[slot], slots.presence.team[slot] = True, False, 0
+        slots.release(slot)
 
     def _truncate(self, agent: Agent, obs: Any) -> int:
-        seats, slot, team = self.living[agent]
+        slots, slot, team = self.living[agent]
         if obs is None:
-            for name, last in seats.obs.items():
-                seats.final_obs[name][slot] = last[slot]
+            for name, last in slots.obs.items():
+                slots.final_obs[name][slot] = last[slot]
         else:
-            parts = self._read(agent, seats, obs)
-            self._guard(agent, check_parts, seats.group, parts, "the final ")
-            seats.write(seats.final_obs, slot, parts)
-            if seats.group.world_state_size:
-                seats.final_obs[WORLD_STATE][slot] = self._guard(agent, world_state, self.world, self._state_size)
-        seats.outcome.truncated[slot] = True
+            parts = self._read(agent, slots, obs)
+            self._guard(agent, check_parts, slots.group, parts, "the final ")
+            slots.write(slots.final_obs, slot, parts)
+            if slots.group.world_state_size:
+                slots.final_obs[WORLD_STATE][slot] = self._guard(agent, world_state, self.world, self._state_size)
+        slots.outcome.truncated[slot] = True
         self._end(agent)
         return team
 
-    def _seat_the_living(self, report: Report, unclaimed: dict[Agent, float]) -> None:
+    def _place_the_living(self, report: TickReport, unclaimed: dict[Agent, float]) -> None:
         self._acting = []
         for agent, (obs, mask) in report.acting.items():
-            seat = self.living.get(agent) or self._seat(agent, unclaimed.pop(agent, report.birth_rewards.get(agent, 0)))
-            seats, slot, _ = seat
-            if type(obs) is np.ndarray and obs.shape == seats.plain_shape:
-                seats.obs["obs"][slot] = obs
+            place = self.living.get(agent) or self._allocate(
+                agent, unclaimed.pop(agent, report.birth_rewards.get(agent, 0))
+            )
+            slots, slot, _ = place
+            if type(obs) is np.ndarray and obs.shape == slots.plain_shape:
+                slots.obs["obs"][slot] = obs
             else:
-                parts = self._read(agent, seats, obs)  # first: it may move the arrays
-                seats.write(seats.obs, slot, parts)
-            if mask is not None or seats.has_masks:
-                self._guard(agent, seats.write_mask, slot, mask)
-            seats.presence.acting[slot] = True
-            self._acting.append((agent, seat))
+                parts = self._read(agent, slots, obs)  # first: it may move the arrays
+                slots.write(slots.obs, slot, parts)
+            if mask is not None or slots.has_masks:
+                self._guard(agent, slots.write_mask, slot, mask)
+            slots.presence.acting[slot] = True
+            self._acting.append((agent, place))
         if self._state_size and self._acting:
             self._show_state()
         for agent in report.waiting:
             if agent not in self.living:
-                seats, slot, _ = self._seat(agent, unclaimed.pop(agent, 0.0))
-                for last in seats.obs.values():
+                slots, slot, _ = self._allocate(agent, unclaimed.pop(agent, 0.0))
+                for last in slots.obs.values():
                     last[slot] = 0  # not the previous occupant's
 
     def _show_state(self) -> None:
         state = self._guard(self._acting[0][0], world_state, self.world, self._state_size)
-        for _, (seats, slot, _) in self._acting:
-            if seats.group.world_state_size:
-                seats.obs[WORLD_STATE][slot] = state
+        for _, (slots, slot, _) in self._acting:
+            if slots.group.world_state_size:
+                slots.obs[WORLD_STATE][slot] = state
 
-    def _seat(self, agent: Agent, birth_reward: float) -> Seat:
+    def _allocate(self, agent: Agent, birth_reward: float) -> Place:
         limit = self._config.env.capacity
         if limit is not None and len(self.living) >= limit:
             raise self.fault(agent, f"there is no slot for it, as env.capacity is {limit}. Raise or unset that.")
-        seats = self._seats_of(agent)
-        if seats.is_full:
-            self._make_room(agent, slots=seats.group.capacity + 1)
-        seat = self.living[agent] = Seat(seats, seats.take(), self._team_of(agent))
-        presence, slot = seats.presence, seat.slot
-        presence.alive[slot] = presence.born[slot] = seats.mask[slot] = True
-        presence.birth_reward[slot], presence.team[slot] = birth_reward, seat.team
-        return seat
+        slots = self._slots_of(agent)
+        if slots.is_full:
+            self._make_room(agent, slots=slots.group.capacity + 1)
+        place = self.living[agent] = Place(slots, slots.take(), self._team_of(agent))
+        presence, slot = slots.presence, place.slot
+        presence.alive[slot] = presence.born[slot] = slots.mask[slot] = True
+        presence.birth_reward[slot], presence.team[slot] = birth_reward, place.team
+        return place
 
-    def _seats_of(self, agent: Agent) -> Seats:
+    def _slots_of(self, agent: Agent) -> SlotAllocator:
         """Comparing spaces is slow, so the answer is kept for as long as they are the same objects."""
         if (declared := self.world.group_of(agent)) is not None:
             if declared not in self._groups:
@@ -234,9 +236,9 @@ class SlotTable:
         given = self.world.spaces(agent)
         key = (pattern_group(agent, self._config), *map(id, given))
         if key not in self._group_cache:
-            own = usable_spaces(self.world, agent)
+            spaces = usable_spaces(self.world, agent)
             while (
-                name := group_of(agent, own, spaces_by_group(self._host.spec.groups), self._config)
+                name := group_of(agent, spaces, spaces_by_group(self._host.spec.groups), self._config)
             ) not in self._groups:
                 self._make_room(agent)
             if len(self._group_cache) >= 256:
@@ -244,10 +246,10 @@ class SlotTable:
             self._group_cache[key] = name, given  # holding them keeps their ids from being reused
         return self._groups[self._group_cache[key][0]]
 
-    def _read(self, agent: Agent, seats: Seats, obs: Any) -> dict[str, np.ndarray]:
-        parts = self._guard(agent, read_parts, seats.group, obs)
-        for name in seats.group.sequences:
-            if len(parts[name]) > seats.group.max_entities:
+    def _read(self, agent: Agent, slots: SlotAllocator, obs: Any) -> dict[str, np.ndarray]:
+        parts = self._guard(agent, read_parts, slots.group, obs)
+        for name in slots.group.sequences:
+            if len(parts[name]) > slots.group.max_entities:
                 self._make_room(agent, entities=len(parts[name]))
         return parts
 

@@ -5,13 +5,13 @@ later `receive`. With workers there are two lanes, so one can step while the pol
 """
 
 import sys
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from jaxrl.arrays.resizing import transplant
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import exchange_size, map_exchange
 from jaxrl.envs.host.layout import Need, largest_in_cluster, with_room
@@ -21,22 +21,18 @@ from jaxrl.envs.host.runner import Runner
 from jaxrl.envs.host.shared import Block, new_block
 from jaxrl.envs.host.source import Source
 from jaxrl.envs.params import ParamTable
+from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import JaxrlError, users_code, warn
-from jaxrl.slots.growth import transplant
 from jaxrl.slots.spec import WorldSpec
 
 _RESTART_WINDOW_SECONDS = 3600
 
 
-class Abandoned(Exception):
-    """The worlds have given up the rollout, because they were asked to stop."""
-
-
-class HostWorlds(ABC):
+class HostWorlds(Worlds, ABC):
     """`spec` and `exchange` are replaced, with their contents kept, whenever the worlds need more room."""
 
-    stat_names: tuple[str, ...] = ()
     lanes: list[range]
+    runner: Runner  # unless workers step them
 
     def __init__(self, spec: WorldSpec, count: int, config: Config) -> None:
         self.spec, self.count, self._config = spec, count, config
@@ -44,18 +40,12 @@ class HostWorlds(ABC):
         self._warned: set[str] = set()
         self._lessons: list[int] = ParamTable(config.env.params).last.tolist()
         self._restarts: list[float] = []
-        self.stop = threading.Event()  # worlds that can be silent for long watch it, and raise `Abandoned`
-
-    def settled(self, config: Config) -> Config:
-        """With the keys filled in that only the running worlds can tell."""
-        return config
-
-    def take_stats(self) -> dict[str, float]:
-        """Named numbers that the worlds have reported since the last call."""
-        return {}
 
     def warn(self, message: str) -> None:
         warn(message, self._warned)
+
+    def make_room(self, *needs: Need) -> None:
+        self._allocate(with_room(self.spec, needs, self._config))
 
     def set_lessons(self, lessons: list[int]) -> None:
         """Before `start`, or between rollouts."""
@@ -85,8 +75,10 @@ class HostWorlds(ABC):
     @abstractmethod
     def _tell_lessons(self) -> None: ...
 
-    @abstractmethod
-    def _allocate(self, spec: WorldSpec) -> None: ...
+    def _allocate(self, spec: WorldSpec) -> None:
+        """For a `runner` in this process. Workers need shared memory instead."""
+        self._move_to(spec, bytearray(exchange_size(spec, self.count)))
+        self.runner.bind(spec, self.exchange)
 
     def _move_to(self, spec: WorldSpec, memory: Any) -> None:
         self.spec, self.exchange = spec, transplant(self.exchange, map_exchange(spec, self.count, memory))
@@ -130,15 +122,8 @@ class LocalWorlds(HostWorlds):
             with users_code():
                 source.close()
 
-    def make_room(self, need: Need) -> None:
-        self._allocate(with_room(self.spec, [need], self._config))
-
     def _tell_lessons(self) -> None:
         self.runner.set_lessons(self._lessons)
-
-    def _allocate(self, spec: WorldSpec) -> None:
-        self._move_to(spec, bytearray(exchange_size(spec, self.count)))
-        self.runner.bind(spec, self.exchange)
 
 
 class PooledWorlds(HostWorlds):
@@ -148,7 +133,7 @@ class PooledWorlds(HostWorlds):
         super().__init__(spec, count, recipe.config)
         workers = min(recipe.config.env.workers, count)
         self.lanes = _split(range(count), min(2, count // workers))
-        self._shares = [list(own) for own in zip(*(_split(lane, workers) for lane in self.lanes), strict=True)]
+        self._shares = [list(share) for share in zip(*(_split(lane, workers) for lane in self.lanes), strict=True)]
         self._recipe = pickled(
             recipe, "The environment cannot be sent to workers", "Set env.workers=0, or use FILE.py:factory"
         )
@@ -184,7 +169,7 @@ class PooledWorlds(HostWorlds):
                     lost.update(self._shares[index][lane])
             self._listen(waiting[0])
             if self._remotes[waiting[0]].need:
-                self._make_room()
+                self._meet_needs()
         return sorted(lost)
 
     def close(self) -> None:
@@ -207,12 +192,12 @@ class PooledWorlds(HostWorlds):
         except WorkerLost as how:
             self._restart(index, str(how))
 
-    def _make_room(self) -> None:
+    def _meet_needs(self) -> None:
         """The exchange can move only once no worker is writing to it."""
         for index in range(len(self._remotes)):
             while self._remotes[index].owed and not self._remotes[index].need:
                 self._listen(index)
-        self._allocate(with_room(self.spec, [remote.need for remote in self._remotes if remote.need], self._config))
+        self.make_room(*(remote.need for remote in self._remotes if remote.need))
 
     def _allocate(self, spec: WorldSpec) -> None:
         self._blocks.append(new_block(exchange_size(spec, self.count)))
@@ -228,7 +213,7 @@ class PooledWorlds(HostWorlds):
 
     def _restart(self, index: int, how: str) -> None:
         self._remotes[index].end(wait=False)
-        worlds = ", ".join(f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0]) for own in self._shares[index])
+        worlds = ", ".join(f"{lane[0]}-{lane[-1]}" if len(lane) > 1 else str(lane[0]) for lane in self._shares[index])
         advice = "To see what goes wrong in the environment, run it with env.workers=0."
         self._allow_restart(f"Worker {index} (worlds {worlds}) {how}", advice)
         self._lost[index].update(self._remotes[index].owed)

@@ -33,7 +33,10 @@ class Behaviour:
             except ValueError as error:
                 raise self._unreadable(first_row, reading, error) from None
         self._check()
-        self.spaces: Spaces = (_one_or_tuple([own.space for own in self._sensors]), _one_or_tuple(self._action_parts()))
+        self.spaces: Spaces = (
+            _one_or_tuple([sensor.space for sensor in self._sensors]),
+            _one_or_tuple(self._action_parts()),
+        )
 
     def observation(self, row: Any) -> Any:
         readings, parts = row.observations, []
@@ -70,7 +73,7 @@ class Behaviour:
         if self.branches:
             mask = self.mask(row)
             scores = rng.random(sum(self.branches)) + (0 if mask is None else mask)
-            parts.append(np.array([own.argmax() for own in np.split(scores, np.cumsum(self.branches)[:-1])]))
+            parts.append(np.array([branch.argmax() for branch in np.split(scores, np.cumsum(self.branches)[:-1])]))
         return tuple(parts)
 
     def _action_parts(self) -> list[spaces.Space]:
@@ -89,7 +92,7 @@ class Behaviour:
                 f"The behaviour '{self.name}' has no actions.\n{_WHERE}\n"
                 "Set Actions > Continuous Actions or Actions > Discrete Branches to at least 1."
             )
-        if not any(min(own.declared) for own in self._sensors):
+        if not any(min(sensor.declared) for sensor in self._sensors):
             raise ContractError(
                 f"The behaviour '{self.name}' has no observations.\n{_WHERE}\nSet Vector Observation > Space Size "
                 "to the number of values that CollectObservations adds, or add a sensor component."

@@ -18,7 +18,7 @@ _LOG_BYTES, _LOG_LINES = 2000, 5
 def find_executable(given: str) -> Path:
     """As for `mlagents-learn`, the suffix may be left out. So may the name, if its folder holds one build."""
     path = Path(given).expanduser()
-    inside = [own for suffix in BUILD_SUFFIXES for own in path.glob(f"*{suffix}") if "CrashHandler" not in own.name]
+    inside = [file for suffix in BUILD_SUFFIXES for file in path.glob(f"*{suffix}") if "CrashHandler" not in file.name]
     spellings = [Path(f"{path}{suffix}") for suffix in ("", *BUILD_SUFFIXES)]
     for candidate in spellings + (inside if len(inside) == 1 else []):
         found = next(candidate.glob("Contents/MacOS/*"), candidate)
@@ -26,7 +26,7 @@ def find_executable(given: str) -> Path:
             if not os.access(found, os.X_OK):
                 raise ConfigError(f"the Unity build {found} is not executable. Run: chmod +x '{found}'")
             return found.resolve()
-    beside = [str(own) for own in [*inside, *path.parent.glob("*")] if own.suffix in BUILD_SUFFIXES]
+    beside = [str(file) for file in [*inside, *path.parent.glob("*")] if file.suffix in BUILD_SUFFIXES]
     advice = suggest(path, beside) if beside else "Give the player's executable, or unity:editor."
     raise ConfigError(f"there is no Unity build at {path}. {advice}")
 

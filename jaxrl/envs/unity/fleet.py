@@ -9,10 +9,10 @@ import numpy as np
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import EDITOR, UNITY
 from jaxrl.config.validate import mistake_at
-from jaxrl.envs.host.worlds import Abandoned
 from jaxrl.envs.unity.build import find_executable
 from jaxrl.envs.unity.channels import Statistics, parameter_frames
 from jaxrl.envs.unity.scene import BuildLost, Rows, Scene
+from jaxrl.envs.worlds import Abandoned
 from jaxrl.errors import ConfigError, JaxrlError
 
 _GRACE_SECONDS = 0.5  # for a scene to answer, before the others go on without it
@@ -88,5 +88,5 @@ class Fleet:
 
     def _parameters(self) -> bytes:
         params = sorted(self._config.env.params.items())
-        lessons = {name: own[index] for (name, own), index in zip(params, self._lessons, strict=True)}
+        lessons = {name: lessons[index] for (name, lessons), index in zip(params, self._lessons, strict=True)}
         return parameter_frames(lessons, self._seed())

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from jaxrl.envs.host.source import Agent, Report, World
+from jaxrl.envs.host.source import Agent, TickReport, World
 from jaxrl.envs.naming import Spaces
 from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.scene import Rows
@@ -46,11 +46,11 @@ class Party(World):
         self.paid = 0.0  # all the group reward that has been passed on
         self.opening = _blank()
 
-    def reset(self, seed: int | None) -> Report:
+    def reset(self, seed: int | None) -> TickReport:
         opening, self.opening = self.opening, _blank()
         return opening
 
-    def step(self, actions: dict[Agent, Any]) -> Report:
+    def step(self, actions: dict[Agent, Any]) -> TickReport:
         raise TypeError("A party cannot step without the rest of its scene.")
 
     def spaces(self, agent: Any) -> Spaces:
@@ -99,14 +99,17 @@ class Roster:
             else:
                 newcomers[key] = len(asked)
                 asked.append((behaviour, row, None))
-        self._close(scene, {party: own for party, own in finals.items() if not party.members})
+        self._close(scene, {party: final for party, final in finals.items() if not party.members})
         for key, place in newcomers.items():
             behaviour, row, _ = asked[place]
             living[key] = self._join(scene, behaviour, row)
             asked[place] = behaviour, row, living[key]
         _align({member for _, _, member in asked if member and member.group})
         # One that ended after its row in the same message must still be sent something.
-        return [(own, row, member if member and member in member.party.members else None) for own, row, member in asked]
+        return [
+            (behaviour, row, member if member and member in member.party.members else None)
+            for behaviour, row, member in asked
+        ]
 
     def drop(self, scene: Hashable) -> list[int]:
         """End all of a scene's lives, and return their parties."""
@@ -118,7 +121,7 @@ class Roster:
             self._release(scene, party, group)
         return [party.index for party in parties]
 
-    def take_reports(self) -> dict[int, Report]:
+    def take_reports(self) -> dict[int, TickReport]:
         reports, self._reports = self._reports, {}
         for index, report in reports.items():
             report.waiting = () if report.done else self.parties[index].members
@@ -198,13 +201,13 @@ def match_results(sides: list[dict[Any, float]]) -> dict[Any, float]:
     against the others' mean.
     """
     results = {}
-    for own in sides if len(sides) > 1 else []:
-        others = [list(other.values()) for other in sides if other is not own]
-        for place, (party, final) in enumerate(own.items()):
-            best = max(other[place] if len(other) == len(own) else fmean(other) for other in others)
+    for side in sides if len(sides) > 1 else []:
+        others = [list(other.values()) for other in sides if other is not side]
+        for place, (party, final) in enumerate(side.items()):
+            best = max(other[place] if len(other) == len(side) else fmean(other) for other in others)
             results[party] = 0.5 if math.isclose(final, best, abs_tol=1e-6) else float(final > best)
     return results
 
 
 def _blank() -> Any:
-    return Report(died=[])
+    return TickReport(died=[])

@@ -70,7 +70,9 @@ class Scene:
 
     def act(self, actions: Iterable[tuple[Behaviour, Any]]) -> None:
         """One for each row that was not terminal, in order."""
-        by_behaviour: dict[str, list[dict[str, Any]]] = {own.full_name: [] for own in self._behaviours.values()}
+        by_behaviour: dict[str, list[dict[str, Any]]] = {
+            behaviour.full_name: [] for behaviour in self._behaviours.values()
+        }
         for behaviour, action in actions:
             by_behaviour[behaviour.full_name].append(behaviour.on_the_wire(action))
         self.ticks += 1
@@ -127,9 +129,9 @@ class Scene:
         self._statistics.read(output.step.side_channels)
         self._brains.update((brain.name, brain) for brain in output.init.brains)
         for entry in output.step.behaviours:
-            if own := entry.value.rows:
-                behaviour = self._behaviours.get(entry.name) or self._meet(entry.name, own[0])
-                rows += [(behaviour, row) for row in own]
+            if sent := entry.value.rows:
+                behaviour = self._behaviours.get(entry.name) or self._meet(entry.name, sent[0])
+                rows += [(behaviour, row) for row in sent]
         return rows
 
     def _meet(self, name: str, first_row: Any) -> Behaviour:

@@ -115,6 +115,6 @@ def greeting(seed: int, num_areas: int) -> bytes:
 
 def command(kind: int, actions: dict[str, list[dict[str, Any]]], side_channels: bytes) -> bytes:
     """`actions` holds, for each behaviour, the fields of an action for each of its rows that is not terminal."""
-    behaviours = [{"name": name, "value": {"actions": own}} for name, own in actions.items()]
+    behaviours = [{"name": name, "value": {"actions": rows}} for name, rows in actions.items()]
     step = {"behaviours": behaviours, "command": kind, "side_channels": side_channels}
     return Message(header={"status": GO_ON}, input={"step": step}).SerializeToString()

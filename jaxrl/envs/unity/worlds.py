@@ -9,16 +9,15 @@ import numpy as np
 
 from jaxrl.config.mlagents.padding import without_padding
 from jaxrl.config.schema import Config
-from jaxrl.envs.host.exchange import exchange_size
-from jaxrl.envs.host.layout import Need, with_room
+from jaxrl.envs.host.layout import spaces_by_group
 from jaxrl.envs.host.runner import Runner
 from jaxrl.envs.host.source import Source
 from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.fleet import Fleet
 from jaxrl.envs.unity.parties import Asked, Roster
+from jaxrl.envs.unity.probe import Probe
 from jaxrl.envs.unity.scene import Rows, Scene
-from jaxrl.envs.unity.survey import Survey
 from jaxrl.errors import ContractError
 from jaxrl.slots.spec import WorldSpec
 
@@ -27,14 +26,14 @@ _TURNS_A_RUN = 10
 
 
 class UnityWorlds(HostWorlds):
-    """`count` grows when there are more parties."""
+    is_fixed = False  # `count` grows when there are more parties
 
-    def __init__(self, spec: WorldSpec, fleet: Fleet, found: Survey, config: Config) -> None:
+    def __init__(self, spec: WorldSpec, fleet: Fleet, found: Probe, config: Config) -> None:
         super().__init__(spec, found.parties, config)
         self.lanes = [range(self.count)]
         self._fleet, self._found, self._roster = fleet, found, Roster(self._admit)
         self._sides = {team: side for side, team in enumerate(sorted(found.teams))}
-        self._spaces = {name: (group.observation_space, group.action_space) for name, group in spec.groups.items()}
+        self._spaces = spaces_by_group(spec.groups)
         self._admitted: set[Behaviour] = set()
         self._asked: dict[Scene, Asked] = {}
         self._to_reset = set(fleet.scenes) - set(found.waiting)
@@ -71,7 +70,10 @@ class UnityWorlds(HostWorlds):
                 self._to_reset.discard(scene)
                 scene.reset()
             else:
-                scene.act((own, actions[who] if who else own.any_action(row, self._rng)) for own, row, who in asked)
+                scene.act(
+                    (behaviour, actions[who] if who else behaviour.any_action(row, self._rng))
+                    for behaviour, row, who in asked
+                )
 
     def receive(self, lane: int) -> list[int]:
         heard = self._fleet.gather(stop=self.stop, allow_restart=self._allow_restart)
@@ -88,9 +90,6 @@ class UnityWorlds(HostWorlds):
 
     def close(self) -> None:
         self._fleet.close()
-
-    def make_room(self, need: Need) -> None:
-        self._allocate(with_room(self.spec, [need], self._config))
 
     def _record(self, heard: dict[Scene, Rows]) -> None:
         self._asked = {scene: self._roster.read(scene, rows) for scene, rows in heard.items()}
@@ -123,7 +122,3 @@ class UnityWorlds(HostWorlds):
         self._fleet.set_lessons(self._lessons)
         if self._config.unity.reset_on_lesson:
             self._to_reset.update(self._fleet.scenes)
-
-    def _allocate(self, spec: WorldSpec) -> None:
-        self._move_to(spec, bytearray(exchange_size(spec, self.count)))
-        self.runner.bind(spec, self.exchange)

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from pathlib import Path
 
 import chex
 import gymnasium
@@ -141,15 +142,16 @@ def test_ten_thousand_ids_pass_through_eight_slots_and_leave_nothing_behind():
                 worlds.send(0)
                 assert list(table.living.keys() - env.agents) == [] and len(table.living) == len(env.agents) <= 8
             gc.collect()  # which also empties Python's free lists
-            ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/jaxrl/*")])
-            return sum(trace.size for trace in ours.traces)
+            by_file = tracemalloc.take_snapshot().statistics("filename")
+            package = Path(jaxrl.__file__).parent
+            return sum(own.size for own in by_file if Path(own.traceback[0].filename).is_relative_to(package))
 
         tracemalloc.start()
         try:
             early, late = held_after(2000), held_after(10_000)
         finally:
             tracemalloc.stop()
-    assert late < early + 5000
+    assert 0 < late < early + 5000
 
 
 @pytest.mark.parametrize("mask_in", ["info", "obs", "method"])

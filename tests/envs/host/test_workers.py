@@ -17,7 +17,7 @@ import pytest
 import jaxrl
 from jaxrl.config.schema import NetworkConfig, PPOConfig
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.ppo.learn import Carry, all_returns
+from jaxrl.ppo.returns import Carry, all_returns
 from jaxrl.rollout.host import HostCollector
 from jaxrl.rollout.players import Players
 from tests.support.host import Counter, drive, started
@@ -40,7 +40,7 @@ def test_a_lost_worker_is_restarted_and_no_transition_spans_the_crash(fail, name
     kwargs = {"length": 1000, "fail": fail, "once": str(Path("failed").resolve())}
     with started(Counter, env_keys={"num_envs": 4, "workers": 2, "worker_timeout": 3, "kwargs": kwargs}) as worlds:
         models = {"agent": Probe(worlds.spec.groups["agent"], NetworkConfig())}
-        trajectory = HostCollector(worlds, 9).collect(
+        trajectory = HostCollector(worlds, 9).prepare(
             lambda spec: Players(spec, models, {"agent": None}), jax.random.key(0)
         )
     hyper = Hyper.at(0, PPOConfig(gamma=1, gae_lambda=0))

@@ -1,0 +1,1 @@
+"""Array tools for fixed shapes: masked statistics, packed loops and resizing."""

@@ -1,0 +1,72 @@
+"""Static shapes, and paying only for the living: loops over the flagged entries, a fixed chunk at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.arrays.loops import at_most
+from jaxrl.arrays.masking import where_slots
+from jaxrl.runtime.backend import backend
+
+T = TypeVar("T")
+
+
+def positions(flags: jax.Array, size: int) -> jax.Array:
+    """`[size]`: the indices of the true `flags` in order, then `len(flags)`, which is out of range."""
+    count = len(flags)
+    rank = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, size)
+    return jnp.full(size, count, jnp.int32).at[rank].set(jnp.arange(count, dtype=jnp.int32), mode="drop")
+
+
+def take(tree: T, index: jax.Array) -> T:
+    """Gather along the first axis. An index out of range reads the last entry, for the caller to discard."""
+    return jax.tree.map(lambda array: array.at[index].get(mode="clip"), tree)
+
+
+def merge_axes(tree: T, count: int) -> T:
+    """Flatten the first `count` axes of every array into one."""
+    return jax.tree.map(lambda array: array.reshape(math.prod(array.shape[:count]), *array.shape[count:]), tree)
+
+
+def chunk_size(count: int, smallest_on_cpu: int = 64) -> int:
+    """How many of `count` entries to process at once.
+
+    On average half a chunk is padding, so small is good. But an accelerator is idle below thousands of
+    rows and waits for its host on each turn of a loop, so there the chunks are large and few.
+    """
+    smallest, most_chunks = (4096, 4) if backend().is_accelerator else (smallest_on_cpu, 32)
+    return min(count, max(smallest, -(-count // most_chunks)))
+
+
+def fold_flagged(
+    step: Callable[[T, jax.Array], T], carry: T, flags: jax.Array, size: int, count: jax.Array | None = None
+) -> T:
+    """Call `step(carry, index)` on the indices of the true `flags`, `size` at a time.
+
+    The last chunk is padded with `len(flags)`. With no true flag, `step` never runs. A larger `count` than that of
+    the true flags adds chunks of padding.
+    """
+    order = positions(flags, -(-len(flags) // size) * size).reshape(-1, size)
+    chunks = ((flags.sum() if count is None else count) + size - 1) // size
+    with at_most(len(order)):
+        return jax.lax.fori_loop(0, chunks, lambda chunk, carry: step(carry, order[chunk]), carry)
+
+
+def map_flagged(function: Callable[[Any], T], inputs: Any, outputs: T, flags: jax.Array, size: int) -> T:
+    """`outputs`, with `function(inputs)` written over it where `flags` is true, computed `size` at a time.
+
+    All arrays lead with the axis of `flags`, and `function` takes a batch.
+    """
+    if size >= len(flags) and backend().is_accelerator:  # asking whether any is flagged would wait for the host
+        return where_slots(flags, function(inputs), outputs)
+    if size >= len(flags):
+        return jax.lax.cond(flags.any(), lambda: where_slots(flags, function(inputs), outputs), lambda: outputs)
+
+    def write(outputs: T, index: jax.Array) -> T:
+        results = function(take(inputs, index))
+        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), outputs, results)
+
+    return fold_flagged(write, outputs, flags, size)

@@ -1,0 +1,86 @@
+"""`jaxrl.check`: a short random run that holds a config and its environment to the contract."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.commands.limits import check_memory, estimate_bytes
+from jaxrl.config.load import ConfigSource, translation_notes
+from jaxrl.envs.registry import config_and_env, open_worlds
+from jaxrl.envs.worlds import Worlds
+from jaxrl.reporting.display import figure, say
+from jaxrl.rollout.play import play
+from jaxrl.rollout.players import random_players
+from jaxrl.rollout.summary import Metrics, add_up, mean_stats, name_summary, summarize, to_python, with_stats
+from jaxrl.runtime.devices import find_device, use_compilation_cache
+from jaxrl.slots.spec import WorldSpec
+from jaxrl.training.setup import Setup
+
+_WORLDS, _ROLLOUTS, _LENGTH = 16, 16, 32
+_ENOUGH_SECONDS = 15  # after the first rollout; a slow environment is checked for fewer ticks
+
+
+def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> dict[str, Any]:
+    """Play the environment briefly with random allowed actions, print what was seen, and return it.
+
+    The arguments are those of `train`. Nothing is written.
+
+    Raises:
+        ConfigError: The config is not usable.
+        ContractError: The environment breaks the slot contract.
+    """
+    settings, env = config_and_env(config, env, overrides)
+    device = find_device(settings.platform)
+    use_compilation_cache()
+    for note in translation_notes(settings):
+        say(note)
+    fewer = settings.with_env(num_envs=min(settings.env.num_envs, _WORLDS))
+    with jax.default_device(device), open_worlds(fewer, env) as worlds:
+        setup, count = Setup.of(worlds, settings), worlds.count * settings.env.num_envs // fewer.env.num_envs
+        check_memory(setup, device, count)
+        played, forbidden = _play_at_random(worlds, settings.seed)
+        seen = with_stats(played, worlds.take_stats())
+    say(f"{settings.env.id} keeps the contract over {seen['env_steps']:,} ticks of random play.")
+    _describe(worlds.spec, seen, forbidden, seen["env_steps"] // worlds.count)
+    say(f"Training needs about {estimate_bytes(setup, count) / 1e6:,.0f} MB, beside JAX's own.")
+    return seen
+
+
+def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float]]:
+    """The metrics, and the share of its actions that masks forbade, for each group that had any to choose from."""
+    summaries, deadline, masks = [], None, defaultdict(list)
+    for trajectory, sums in play(worlds, random_players, seed, _LENGTH):
+        everyone = {name: group.replace(trained=group.presence.acting) for name, group in trajectory.groups.items()}
+        summaries.append(to_python(jax.jit(summarize)(trajectory.replace(groups=everyone), sums)))
+        for name, group in everyone.items():
+            masks[name].append(np.asarray(group.decision.mask)[np.asarray(group.trained)])
+        deadline = deadline or time.monotonic() + _ENOUGH_SECONDS
+        if len(summaries) == _ROLLOUTS or time.monotonic() > deadline:
+            break
+    groups = {name: add_up(s.groups[name] for s in summaries if name in s.groups) for name in worlds.spec.groups}
+    total = add_up(s.replace(groups={}) for s in summaries).replace(groups=groups)
+    counts, means = name_summary(total)
+    forbidden = {name: float(np.mean(~allowed)) for name in masks if (allowed := np.concatenate(masks[name])).size}
+    return with_stats(counts | means, mean_stats(total)), forbidden
+
+
+def _describe(spec: WorldSpec, seen: Metrics, forbidden: dict[str, float], ticks: int) -> None:
+    for name, group in spec.groups.items():
+        say(f"Group '{name}': {group.capacity} slot{'s' * (group.capacity > 1)}")
+        say(f"  observes {' '.join(str(group.observation_space).split())[:200]}")
+        say(f"  acts in  {' '.join(str(group.action_space).split())[:200]}")
+        if forbidden.get(name):
+            say(f"  its action_mask forbids {100 * forbidden[name]:.3g}% of the actions")
+        elif name in forbidden:
+            say("  has no action_mask, or one that forbade nothing")
+    width = max(map(len, seen))
+    say("\n".join(f"{key:<{width}}  {figure(value):>10}" for key, value in seen.items()))
+    if not seen["decisions"]:
+        say("Warning: no agent ever acted. Check `alive` and `acting`.")
+    elif not seen["reward_total"] and not seen["life_return"]:
+        say("Note: the rewards of random play add up to zero. If none was given, there is nothing to learn from.")
+    if not seen["episodes"]:
+        say(f"Note: no episode ended in {ticks} ticks. If `done` never comes, set env.max_episode_ticks.")

@@ -1,0 +1,110 @@
+"""The members of a sweep, and the table of their results."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from jaxrl.config.load import to_data
+from jaxrl.config.schema import Config
+from jaxrl.config.values import flatten
+from jaxrl.errors import ConfigError
+from jaxrl.ppo.hyper import Hyper
+from jaxrl.reporting.display import figure
+from jaxrl.rollout.summary import Metrics, look_up
+from jaxrl.storage.run_folder import GRID_FILE
+from jaxrl.storage.whole_files import write_whole
+
+Grid = Mapping[str, Sequence[Any]]
+Point = dict[str, Any]
+_DEFAULT_SEEDS = 3
+_LAST_UPDATES = 10
+_OF_PPO = [*(field.name for field in fields(Hyper)), "final_clip"]
+_OF_PPO += [f"{name}_schedule" for name in ("learning_rate", "clip", "entropy_coef")]
+_OF_SELF_PLAY = ["snapshot_every", "latest_share", "turn_length", "elo_k"]
+_FREE = re.compile(rf"total_steps|(groups\..+\.)?ppo\.({'|'.join(_OF_PPO)})|self_play\.({'|'.join(_OF_SELF_PLAY)})")
+
+
+def plan(folder: Path, seeds: int | None, grid: Grid | None) -> tuple[int, dict[str, list[Any]]]:
+    """What is not given is as the sweep in `folder` had it. What is given takes its place."""
+    before = _read_plan(folder / GRID_FILE)
+    seeds = before.get("seeds", _DEFAULT_SEEDS) if seeds is None else seeds
+    if not isinstance(seeds, int) or seeds < 1:
+        raise ConfigError(f"seeds is how many to run, at least 1, and not {seeds!r}.")
+    given = before.get("grid", {}) if grid is None else flatten(grid)
+    return seeds, {key: _values(key, values) for key, values in given.items()}
+
+
+def write_plan(folder: Path, seeds: int, grid: Grid) -> None:
+    write_whole(folder / GRID_FILE, json.dumps({"seeds": seeds, "grid": grid}).encode())
+
+
+def _read_plan(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    with suppress(ValueError):
+        if isinstance(saved := json.loads(path.read_bytes()), dict) and isinstance(saved.get("grid"), dict):
+            return saved
+    raise ConfigError(f"{path} is damaged. Delete it, and give --seeds and --grid again.")
+
+
+def points(grid: Grid) -> list[Point]:
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+
+
+def check_point(point: Point) -> None:
+    for key in point:
+        if not _FREE.fullmatch(key):
+            raise ConfigError(
+                f"A sweep is one compiled program, so it cannot vary {key}. Beside the seeds, it can vary "
+                f"total_steps, ppo's {', '.join(_OF_PPO)}, and self_play's {', '.join(_OF_SELF_PLAY)}."
+            )
+
+
+def as_read(point: Point, config: Config) -> Point:
+    """So that `1e-3` and `0.001` are one point."""
+    read = flatten(to_data(config))
+    for name in config.groups:
+        read |= flatten(to_data(config.for_group(name))["ppo"], f"groups.{name}.ppo.")
+    return {key: read.get(key, value) for key, value in point.items()}
+
+
+def folder_name(point: Point, seed: int) -> str:
+    return re.sub(r"[^\w.+-]+", "_", "_".join(f"{key}-{value}" for key, value in (point | {"seed": seed}).items()))
+
+
+def final_score(lines: Sequence[Metrics], metric: str) -> float | None:
+    seen = [value for line in lines if (value := look_up(line, metric)) is not None]
+    return float(np.mean(seen[-_LAST_UPDATES:])) if seen else None
+
+
+def results_table(metric: str, scores: Sequence[tuple[Point, float | None]]) -> str:
+    """A row for each point, with Student's 95% interval for the mean over its seeds."""
+    by_point: dict[tuple[Any, ...], list[float]] = {}
+    for point, score in scores:
+        by_point.setdefault(tuple(point.values()), []).extend([] if score is None else [score])
+    rows = [[*scores[0][0], "seeds", metric, "95% interval"]]
+    rows += [[*map(str, values), str(len(of_seeds)), *_estimate(of_seeds)] for values, of_seeds in by_point.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+
+
+def _estimate(scores: list[float]) -> tuple[str, str]:
+    if len(scores) < 2:
+        return figure(scores[0] if scores else None), "-"
+    mean, half = float(np.mean(scores)), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
+    return figure(mean), f"{figure(mean - half)} to {figure(mean + half)}"
+
+
+def _values(key: str, given: Any) -> list[Any]:
+    values = given.tolist() if isinstance(given, np.ndarray) else given
+    if not isinstance(values, list | tuple | range) or not values:
+        raise ConfigError(f"The grid needs a list of values for {key}, as in --grid {key}=0.1,0.2")
+    return [value.item() if isinstance(value, np.generic) else value for value in values]

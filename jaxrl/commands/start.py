@@ -1,0 +1,176 @@
+"""All that comes before a first update: the folder, the devices, the worlds, and a new or restored run."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.commands.limits import check_memory, explaining_a_full_disk, explaining_exhaustion, memory_of
+from jaxrl.commands.sizing import describe_sizes, gives_a_size, sized, sized_as
+from jaxrl.config.load import ConfigSource, load_config, to_data, translation_notes
+from jaxrl.config.schema import Config
+from jaxrl.config.values import flatten
+from jaxrl.envs.jax.worlds import JaxWorlds
+from jaxrl.envs.registry import OBJECT, config_and_env, open_worlds
+from jaxrl.errors import ConfigError
+from jaxrl.reporting.display import say
+from jaxrl.runtime import cluster
+from jaxrl.runtime.devices import describe_device, find_device, find_devices, use_compilation_cache
+from jaxrl.signals.signal import Signal
+from jaxrl.storage import run_folder
+from jaxrl.storage.checkpoints import Checkpoint, open_latest, saved_in, set_aside_newer
+from jaxrl.storage.policies import stored_spaces
+from jaxrl.training.resume import restore
+from jaxrl.training.run import ActiveRun, begin
+from jaxrl.training.setup import Setup
+from jaxrl.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked for, resolved."""
+
+    config: Config
+    env: Any  # if it was given as an object
+    folder: Path
+    source: ConfigSource
+
+
+@contextmanager
+def opened(
+    source: ConfigSource,
+    env: Any,
+    run_dir: str | os.PathLike[str] | None,
+    resume: bool,
+    overrides: Mapping[str, Any],
+    kind: str = "",
+) -> Iterator[Request]:
+    """With the folder held and JAX set up. `kind` ends the name of a new folder."""
+    new = False
+    if run_dir is None:
+        config = config_and_env(source, env, overrides)[0]
+        run_dir, new = run_folder.default_run_dir(config, resume, kind), not resume and not config.mlagents
+    folder = Path(run_dir).expanduser()
+    with cluster.together():
+        if resume and source is None and (folder / run_folder.CONFIG_FILE).is_file():
+            source = folder / run_folder.CONFIG_FILE
+        config, env = config_and_env(source, env, overrides)
+        device = find_device(config.platform)
+    cluster.refuse_differences("configs", flatten(to_data(config)))
+    use_compilation_cache()
+    with (
+        jax.default_device(device),
+        explaining_exhaustion(),
+        cluster.explaining_losses(),
+        _held(folder, new, resume) as folder,
+    ):
+        say(f"Training {config.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
+        if resume and not (folder / run_folder.CONFIG_FILE).is_file():
+            say(f"There is no run in {folder} to resume, so this is a new one.")
+        for note in translation_notes(config):
+            say(note)
+        with explaining_a_full_disk(folder):
+            yield Request(config, env, folder, source)
+
+
+def last_checkpoint(folder: Path) -> Checkpoint | None:
+    with cluster.together():
+        checkpoint = open_latest(folder) if saved_in(folder) else None
+    cluster.refuse_differences("checkpoints", {"the newest": checkpoint and checkpoint.path.name})
+    return checkpoint
+
+
+@contextmanager
+def open_trainer(
+    request: Request, checkpoint: Checkpoint | None, signals: Sequence[Signal], runs: int = 1
+) -> Iterator[Trainer]:
+    config = request.config
+    if config.env.num_envs < (processes := cluster.process_count()):
+        raise ConfigError(f"env.num_envs counts the worlds of all {processes} processes, so it must be at least that.")
+    with ExitStack() as stack:
+        with cluster.together():
+            share = config.with_env(num_envs=cluster.share_of(config.env.num_envs))
+            known = stored_spaces(checkpoint) if checkpoint else None
+            worlds = stack.enter_context(open_worlds(share, request.env, known))
+        spaces = {
+            f"{field} of '{name}'": repr(getattr(group, field))
+            for name, group in worlds.spec.groups.items()
+            for field in ("observation_space", "action_space", "world_state_size")
+        }
+        cluster.refuse_differences("spaces", {"the groups": list(worlds.spec.groups)} | spaces)
+        devices, device = find_devices(config.platform, config.devices), find_device(config.platform)
+        if isinstance(worlds, JaxWorlds):
+            config = _with_sizes(request, worlds, devices, runs)
+            worlds = worlds.with_count(config.env.num_envs)
+        setup = Setup.of(worlds, config, devices, signals)
+        if not setup.learning:
+            raise ConfigError("Every group is set to play at random, so there is nothing to train.")
+        layout = setup.collector.layout
+        # Simulated devices share one memory, and Python worlds are all collected on the first device.
+        all_on_one = device.platform == "cpu" or not setup.collector.is_compiled
+        with cluster.together():
+            check_memory(setup, device, layout.rows if all_on_one else layout.each, runs)
+        if layout.size > 1:
+            where = f" in {processes} processes" if processes > 1 else ""
+            say(f"{layout.worlds} worlds are spread over {layout.size} devices{where}.")
+        yield Trainer(setup)
+
+
+def open_run(trainer: Trainer, checkpoint: Checkpoint | None, say: Callable[[str], None]) -> ActiveRun:
+    if checkpoint is None:
+        return begin(trainer, say)
+    run = restore(trainer, checkpoint, say)
+    if cluster.is_leader():
+        set_aside_newer(checkpoint)
+    progress, total = run.progress, trainer.setup.config.total_steps
+    say(f"Resuming after update {progress.update}, at {progress.decisions:,} of {total:,} decisions.")
+    if progress.decisions < total:
+        for name, hyper in trainer.setup.hypers(progress.decisions).items():
+            old, new = progress.learning_rates[name], float(hyper.learning_rate)
+            if old != new:
+                whose = f" of '{name}'" if len(trainer.setup.models) > 1 else ""
+                say(f"The learning rate{whose} was {old:.3g} for the last update, and is {new:.3g} for the next.")
+    else:
+        say("The run is finished. To extend it, give a larger total_steps.")
+    return run
+
+
+def how_to_go_on(command: str, request: Request, **objects: object) -> str:
+    """`objects` are the arguments that only Python can give."""
+    objects = {"env": request.config.env.id.startswith(f"{OBJECT}:"), **objects}
+    if needed := "".join(f"{name}=..., " for name, given in objects.items() if given):
+        return f"To go on:\n  jaxrl.{command}({needed}run_dir={str(request.folder)!r}, resume=True)"
+    where = ", in each process and with its cluster options" if cluster.process_count() > 1 else ""
+    return f"To go on{where}:\n  jaxrl {command} --run-dir {shlex.quote(str(request.folder))} --resume"
+
+
+def _with_sizes(request: Request, worlds: JaxWorlds, devices: list[Any], runs: int) -> Config:
+    config, stored = request.config, request.folder / run_folder.CONFIG_FILE
+    if stored.is_file():
+        with suppress(ConfigError):  # giving a config is the way past a damaged one
+            return config if gives_a_size(config) else sized_as(config, load_config(stored))
+    megabytes = -cluster.largest_of_all([-(memory_of(find_device(config.platform)) >> 20)])[0]  # the least of all
+    config = sized(config, worlds, devices, (megabytes << 20) // runs)
+    if config is not request.config:
+        say(f"No size is given, so it is sized for the device: {describe_sizes(config)}")
+    return config
+
+
+@contextmanager
+def _held(folder: Path, new: bool, resume: bool) -> Iterator[Path]:
+    """The leader's folder is everyone's."""
+    with ExitStack() as stack:
+        with cluster.together():
+            if cluster.is_leader():
+                folder = stack.enter_context(run_folder.hold(folder, new))
+                run_folder.refuse_to_overwrite(folder, resume)
+        leaders = Path(cluster.from_all(str(folder.absolute()))[0])
+        with cluster.together():
+            if not run_folder.is_held(leaders):
+                raise ConfigError(f"{leaders} is out of reach. All processes need the run folder on a shared disk.")
+        yield folder if cluster.is_leader() else leaders

@@ -1,0 +1,84 @@
+"""`jaxrl.train`: from a config to a finished run."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxrl.commands.extensions import instances, refuse_to_drop_signals
+from jaxrl.commands.start import how_to_go_on, last_checkpoint, open_run, open_trainer, opened
+from jaxrl.commands.unity import leaving_models
+from jaxrl.config.load import ConfigSource
+from jaxrl.errors import ConfigError, Interrupted
+from jaxrl.reporting.display import figure, say
+from jaxrl.reporting.metrics_log import read_metrics
+from jaxrl.signals.signal import Signal
+from jaxrl.storage.run_folder import GRID_FILE
+from jaxrl.training.hook import Hook
+from jaxrl.training.hooks import Callback
+from jaxrl.training.loop import run_to_the_end
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        dir: Its folder, which `load_policy` and `evaluate` take.
+    """
+
+    dir: Path
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of its `metrics.jsonl`, one for each update."""
+        return read_metrics(self.dir)
+
+
+def train(
+    config: ConfigSource = None,
+    *,
+    env: Any = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    callback: Callback | None = None,
+    hooks: Sequence[Hook] = (),
+    signals: Sequence[Signal] | None = None,
+    **overrides: Any,
+) -> Run:
+    """Train until `total_steps` decisions have been taken.
+
+    After `jax.distributed.initialize`, every process calls this, and together they train one run.
+
+    Args:
+        config: A YAML file (one of ML-Agents too), the name of a shipped config, or a dict. Without one, the
+            defaults apply; or, when resuming, the run's own config.
+        env: An `env.id`, an `env` section, an environment, or a function that makes one.
+        run_dir: The run's folder. By default it is a new one under `runs/`.
+        resume: Go on from the newest whole checkpoint in `run_dir`, or start if there is none.
+        callback: It is given each update's metrics. If it returns true, the run is saved and ends.
+        hooks: They act after each update, with the current policy, and may add metrics.
+        signals: Extra rewards and losses. A run that has some needs them again in order to resume.
+        **overrides: Config keys, such as `total_steps=1e6`, `ppo={"epochs": 4}` or `**{"ppo.epochs": 4}`.
+
+    Raises:
+        ConfigError: The config or the run folder is not usable.
+        ContractError: The environment breaks the slot contract.
+        KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
+    """
+    users_hooks, users_signals = instances(Hook, hooks), instances(Signal, signals)
+    with opened(config, env, run_dir, resume, overrides) as request:
+        if (request.folder / GRID_FILE).is_file():
+            raise ConfigError(f"{request.folder} holds a sweep. Use `jaxrl sweep` to go on with it.")
+        folder, checkpoint = request.folder, last_checkpoint(request.folder)
+        refuse_to_drop_signals(checkpoint, signals)
+        with leaving_models(request.config, folder), open_trainer(request, checkpoint, users_signals) as trainer:
+            run = open_run(trainer, checkpoint, say)
+            if not run_to_the_end({run: folder}, users_hooks, callback):
+                how = how_to_go_on("train", request, hooks=hooks, signals=signals)
+                raise Interrupted(f"Stopped after update {run.progress.update}, and saved. {how}")
+            best = run.best
+            note = f" The best smoothed {best.metric} was {figure(best.score)}, at update {best.update}."
+            say(f"Finished {run.progress.decisions:,} decisions, saved in {folder}.{note if best.update else ''}")
+    return Run(folder.resolve())

@@ -1,0 +1,196 @@
+"""The keys and defaults of a trainer config, as `mlagents-learn` 1.1 has them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from jaxrl.config.lessons import Interval
+from jaxrl.config.schema import Named
+from jaxrl.config.section import Section
+from jaxrl.config.unity import Int32, Port, Words
+from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, Whole, Word
+
+Schedule = Annotated[Literal["constant", "linear"], Word]
+Text = Annotated[str, BeforeValidator(str)]
+UNUSED = "unused"
+Unused = Annotated[Any, UNUSED]  # it is named in a note
+Unsupported = Any  # it is refused by name before this schema applies, unless it is null
+
+
+class Hyperparameters(Section):
+    batch_size: Count = 1024
+    buffer_size: Count = 10240
+    learning_rate: NonNegative = 3e-4
+    beta: NonNegative = 5e-3
+    epsilon: Positive = 0.2
+    lambd: Fraction = 0.95
+    num_epoch: Count = 3
+    shared_critic: bool = False
+    learning_rate_schedule: Schedule = "linear"
+    beta_schedule: Schedule | None = None
+    epsilon_schedule: Schedule | None = None
+
+
+class Memory(Section):
+    sequence_length: Count = 64
+    memory_size: Annotated[Count, Field(multiple_of=2)] = 128
+
+
+class Network(Section):
+    normalize: bool = False
+    hidden_units: Count = 128
+    num_layers: Whole = 2
+    memory: Memory | None = None
+    vis_encode_type: Unused = None
+    goal_conditioning_type: Unused = None
+    deterministic: Unused = None
+
+
+class Extrinsic(Section):
+    gamma: Fraction = 0.99
+    strength: Unused = None
+    network_settings: Unused = None
+
+
+class RewardSignals(Section):
+    extrinsic: Extrinsic = Extrinsic()
+    curiosity: Unsupported = None
+    gail: Unsupported = None
+    rnd: Unsupported = None
+
+
+class SelfPlay(Section):
+    save_steps: Count = 20000
+    team_change: Count | None = None
+    window: Count = 10
+    play_against_latest_model_ratio: Fraction = 0.5
+    initial_elo: Number = 1200
+    swap_steps: Unused = None
+
+
+class Behavior(Section):
+    trainer_type: Annotated[Literal["ppo", "poca"], Word] = "ppo"
+    hyperparameters: Hyperparameters = Hyperparameters()
+    network_settings: Network = Network()
+    reward_signals: RewardSignals = RewardSignals()
+    max_steps: Count = 500_000
+    keep_checkpoints: Count = 5
+    self_play: SelfPlay | None = None
+    time_horizon: Unused = None
+    summary_freq: Unused = None
+    checkpoint_interval: Unused = None
+    even_checkpoints: Unused = None
+    threaded: Unused = None
+    framework: Unused = None
+    init_path: Unsupported = None
+    behavioral_cloning: Unsupported = None
+
+
+class SamplerParameters(Section):
+    value: Number = 0
+    min_value: Number = 0
+    max_value: Number = 1
+    mean: Number = 1
+    st_dev: NonNegative = 1
+    intervals: Annotated[list[Interval], Field(min_length=1)] = [(0, 1)]
+    seed: Unused = None
+
+
+class Sampler(Section):
+    sampler_type: Annotated[Literal["constant", "uniform", "gaussian", "multirangeuniform"], Word]
+    sampler_parameters: SamplerParameters
+
+    @model_validator(mode="before")
+    @classmethod
+    def _constant(cls, value: Any) -> Any:
+        is_bare = not isinstance(value, dict)
+        return {"sampler_type": "constant", "sampler_parameters": {"value": value}} if is_bare else value
+
+
+class Criteria(Section):
+    behavior: Text
+    measure: Annotated[Literal["reward", "progress"], Word] = "reward"
+    threshold: Number = 0
+    min_lesson_length: Whole = 0
+    require_reset: bool = False
+    signal_smoothing: Unused = None
+
+
+class Lesson(Section):
+    value: Sampler
+    name: Any = None
+    completion_criteria: Criteria | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_label(cls, value: Any) -> Any:
+        """Older configs name a lesson with a key of its own, as in `- Lesson0:`, above or around its settings."""
+        if not isinstance(value, dict):
+            return value
+        if len(value) == 1 and "value" not in value:
+            return next(iter(value.values()))
+        return {key: item for key, item in value.items() if item is not None}
+
+
+class Parameter(Section):
+    curriculum: Annotated[list[Lesson], Field(min_length=1)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_lesson(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) and "curriculum" in value else {"curriculum": [{"value": value}]}
+
+
+class EnvSettings(Section):
+    env_path: Text | None = None
+    env_args: Words = []
+    base_port: Port | None = None
+    num_envs: Count = 1
+    num_areas: Count = 1
+    timeout_wait: Positive = 60
+    seed: Annotated[int, Field(ge=-1, lt=2**32)] = -1
+    max_lifetime_restarts: Int32 = 10
+    restarts_rate_limit_n: Unused = None
+    restarts_rate_limit_period_s: Unused = None
+
+
+class EngineSettings(Section):
+    width: Int32 = 84
+    height: Int32 = 84
+    quality_level: Int32 = 5
+    time_scale: Positive = 20
+    target_frame_rate: Int32 = -1
+    capture_frame_rate: Int32 = 60
+    no_graphics: bool = False
+    no_graphics_monitor: Unused = None
+
+
+class CheckpointSettings(Section):
+    run_id: Text = "ppo"
+    results_dir: Text = "results"
+    initialize_from: Text | None = None
+    resume: bool = False
+    force: bool = False
+    inference: bool = False
+    load_model: Unused = None
+    train_model: Unused = None
+
+    def folder(self, run_id: str) -> Path:
+        return Path(self.results_dir).expanduser() / run_id
+
+
+class TorchSettings(Section):
+    device: Unused = None
+
+
+class MLAgentsConfig(Section):
+    default_settings: Behavior | None = None
+    behaviors: Annotated[dict[str, Behavior], Named] = {}
+    environment_parameters: Annotated[dict[str, Parameter], Named] = {}
+    parameter_randomization: Annotated[dict[str, Parameter], Named] = {}  # its older name
+    env_settings: EnvSettings = EnvSettings()
+    engine_settings: EngineSettings = EngineSettings()
+    checkpoint_settings: CheckpointSettings = CheckpointSettings()
+    torch_settings: TorchSettings = TorchSettings()
+    debug: Unused = None

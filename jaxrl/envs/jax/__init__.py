@@ -1,0 +1,1 @@
+"""Worlds that are compiled, and adapters for JAX libraries."""

@@ -1,0 +1,139 @@
+"""A JaxMARL environment as a world with one slot for each of its agents."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.jax.foreign_spaces import space_of_sample, to_gymnasium
+from jaxrl.envs.naming import group_agents, team_of
+from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
+from jaxrl.slots.contract import SlotEnv, TimeStep
+
+_REQUIREMENTS = "jaxmarl 'gymnax>=1.1'"
+
+
+def factory(name: str) -> Callable[..., Any]:
+    """Its keyword arguments are the environment's. SMAX also takes `map`, the name of a scenario."""
+    jaxmarl = import_extra("jaxmarl", _REQUIREMENTS)
+    if name not in jaxmarl.registered_envs:
+        raise ConfigError(f"JaxMARL has no environment '{name}'. {suggest(name, jaxmarl.registered_envs)}")
+
+    def make(**kwargs: Any) -> Any:
+        if "SMAX" in name and "map" in kwargs:
+            kwargs["scenario"] = _scenario(str(kwargs.pop("map")))
+        return jaxmarl.make(name, **kwargs)
+
+    return make
+
+
+def adapt(env: Any, config: Config) -> SlotEnv:
+    return SmaxWorld(env, config) if hasattr(env, "unit_type_health") else JaxMarlWorld(env, config)
+
+
+def _scenario(name: str) -> Any:
+    scenarios = import_extra("jaxmarl.environments.smax.smax_env", _REQUIREMENTS).MAP_NAME_TO_SCENARIO
+    if name not in scenarios:
+        raise ConfigError(f"env.kwargs.map: SMAX has no map '{name}'. {suggest(name, scenarios)}")
+    return scenarios[name]
+
+
+class JaxMarlWorld(SlotEnv):
+    """An agent whose `done` is set is dead. The end of an episode at its time limit is a truncation."""
+
+    def __init__(self, env: Any, config: Config) -> None:
+        self._env = env
+        obs, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
+        if not isinstance(obs, Mapping) or any(agent not in obs for agent in env.agents):
+            raise ContractError(f"{type(env).__name__} does not give its observations as a dict by agent.")
+        spaces = {agent: (space_of_sample(obs[agent]), to_gymnasium(env.action_space(agent))) for agent in env.agents}
+        self._members: dict[str, list[Any]] = {}
+        for agent, group in group_agents(spaces, config, {}).items():
+            self._members.setdefault(group, []).append(agent)
+        self._teams = {agent: team_of(agent, config) for agent in env.agents}
+        self.num_teams = max(1, len(config.env.teams))
+        self.capacity = {group: len(agents) for group, agents in self._members.items()}
+        self.observation_space = {group: spaces[agents[0]][0] for group, agents in self._members.items()}
+        self.action_space = {group: spaces[agents[0]][1] for group, agents in self._members.items()}
+
+    def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
+        obs, env_state = self._env.reset(key)
+        rewards, alive = dict.fromkeys(self._env.agents, 0.0), dict.fromkeys(self._env.agents, True)
+        return (env_state, 0, alive), self._timestep(env_state, obs, rewards, alive, False, False)
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
+        env_state, ticks, was_alive = state
+        actions = {
+            agent: jax.tree.map(lambda part, slot=slot: part[slot], action[group])
+            for group, agents in self._members.items()
+            for slot, agent in enumerate(agents)
+        }
+        # `step` would reset at once and drop the final observation.
+        obs, env_state, rewards, dones, _ = self._env.step_env(key, env_state, actions)
+        dones = {agent: jnp.reshape(flag, ()).astype(bool) for agent, flag in dones.items()}
+        alive, cut = self._survivors(env_state, ticks + 1, dones, was_alive)
+        return (env_state, ticks + 1, alive), self._timestep(env_state, obs, rewards, alive, dones["__all__"], cut)
+
+    def _survivors(self, env_state: Any, ticks: jax.Array, dones: Any, was_alive: Any) -> tuple[Any, Any]:
+        """Who is alive, and whether the episode has run out of time."""
+        limit = getattr(self._env, "max_steps", getattr(self._env, "num_inner_steps", None))
+        timed_out = dones["__all__"] & (limit is not None and ticks >= limit)
+        # At the limit most environments set every agent's `done`, which then says nothing about death.
+        return {agent: ~dones[agent] | (timed_out & was_alive[agent]) for agent in self._env.agents}, timed_out
+
+    def _timestep(self, env_state: Any, obs: Any, rewards: Any, alive: Any, done: Any, cut: Any) -> TimeStep:
+        masks = self._masks(env_state)
+        return TimeStep(
+            obs=self._by_group(obs),
+            reward=self._by_group({agent: jnp.reshape(rewards[agent], ()) for agent in self._env.agents}),
+            alive=self._by_group(alive),
+            done=done,
+            truncated=cut,
+            action_mask=None if masks is None else self._by_group(masks),
+            team=self._by_group(self._teams),
+            world_state=obs.get("world_state"),
+        )
+
+    def _masks(self, env_state: Any) -> Any:
+        for method in ("get_legal_moves", "get_avail_actions"):
+            if not hasattr(self._env, method):
+                continue
+            try:
+                masks = getattr(self._env, method)(env_state)
+            except NotImplementedError:
+                continue
+            continuous = any(type(self._env.action_space(agent)).__name__ == "Box" for agent in self._env.agents)
+            return None if continuous else masks
+        return None
+
+    def _by_group(self, by_agent: Mapping[Any, Any]) -> dict[str, Any]:
+        return {
+            group: jax.tree.map(lambda *parts: jnp.stack(parts), *(by_agent[agent] for agent in agents))
+            for group, agents in self._members.items()
+        }
+
+
+class SmaxWorld(JaxMarlWorld):
+    """SMAX pays one reward to a whole side, the dead included, so that is a team reward."""
+
+    def __init__(self, env: Any, config: Config) -> None:
+        super().__init__(env, config)
+        self._teams = {agent: int(index >= env.num_allies) for index, agent in enumerate(env.agents)}
+        self.num_teams = max(self._teams.values()) + 1  # 1 against a scripted enemy
+
+    def _survivors(self, env_state: Any, ticks: jax.Array, dones: Any, was_alive: Any) -> tuple[Any, Any]:
+        return {agent: ~dones[agent] for agent in self._env.agents}, dones["__all__"] & self._standing(env_state).all()
+
+    def _timestep(self, env_state: Any, obs: Any, rewards: Any, alive: Any, done: Any, cut: Any) -> TimeStep:
+        agents, standing = self._env.agents, self._standing(env_state).astype(jnp.float32)
+        result = (0.5 + (standing - standing[::-1]) / 2)[: self.num_teams]
+        team_reward = jnp.array([rewards[agent] for agent in (agents[0], agents[-1])[: self.num_teams]])
+        step = super()._timestep(env_state, obs, dict.fromkeys(agents, 0.0), alive, done, cut)
+        return step.replace(team_reward=team_reward, team_result=result, stats={"win_rate": result[0] == 1})
+
+    def _standing(self, env_state: Any) -> jax.Array:
+        """Whether each side has a unit left."""
+        units, allies = getattr(env_state, "state", env_state).unit_alive, self._env.num_allies
+        return jnp.stack([units[:allies].any(), units[allies:].any()])

@@ -1,0 +1,209 @@
+"""Many worlds of one `SlotEnv`: stepped together, reset when done, and held to the contract."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.arrays.packed import chunk_size, map_flagged
+from jaxrl.config.schema import Config
+from jaxrl.config.validate import mistake_at
+from jaxrl.envs.declared import declared_spec
+from jaxrl.envs.params import ParamTable, WatchedParams
+from jaxrl.envs.worlds import Worlds
+from jaxrl.errors import ContractError, suggest, users_code
+from jaxrl.slots.actions import Action
+from jaxrl.slots.contract import SlotEnv, TimeStep
+from jaxrl.slots.events import Tick, View
+from jaxrl.slots.faults import Flags, outcome_flags, view_flags
+from jaxrl.slots.lifecycle import advance, first_views, share_rewards
+from jaxrl.slots.reading import read_timestep
+from jaxrl.slots.spec import SOLE_GROUP
+
+
+class WorldsState(struct.PyTreeNode):
+    """Every array leads with `[world]`."""
+
+    env: Any
+    ticks: jax.Array  # since the episode began
+    views: dict[str, View]
+    lessons: jax.Array  # [param]
+    draws: jax.Array  # [2, param] the episode's uniform and normal draws
+
+    def with_lessons(self, lessons: chex.Array) -> "WorldsState":
+        return self.replace(lessons=jnp.broadcast_to(lessons, self.lessons.shape))
+
+
+class JaxWorlds(Worlds):
+    """Building one traces the environment once, so every mistake of shape is reported before compiling."""
+
+    resets_when_done = True
+
+    def __init__(self, env: SlotEnv, config: Config) -> None:
+        self.env = env
+        self.settings, self.count = config.env, config.env.num_envs
+        self._by_group = isinstance(getattr(env, "capacity", None), Mapping)
+        self._params = ParamTable(config.env.params)
+        asked: set[str] = set()
+        # Under `jit`, each of the user's functions is traced once however often it is used.
+        self._env_reset = jax.jit(lambda key, params: _call(env, "reset", key, WatchedParams(params, asked)))
+        self._env_step = jax.jit(lambda params, *rest: _call(env, "step", *rest, WatchedParams(params, asked)))
+        key = jax.eval_shape(jax.random.key, 0)
+        params = dict.fromkeys(self._params.names, jax.ShapeDtypeStruct((), jnp.float32))
+        self.spec = declared_spec(env, config, lambda: jax.eval_shape(self._env_reset, key, params)[1].world_state)
+        self._state_types = self._settle_state_types(key, params)
+        _check_params(config, asked)
+        first, _ = jax.eval_shape(self._reset_one, key, self._params.last)
+        _, tick, _, _ = jax.eval_shape(self._step_one, key, first, self._action_types())
+        self.stat_names = tuple(tick.world.stats)
+
+    def with_count(self, count: int) -> Self:
+        fewer = copy.copy(self)
+        fewer.count = count
+        return fewer
+
+    def reset(self, key: jax.Array, count: int, lessons: chex.Array | None = None) -> tuple[WorldsState, Flags]:
+        """Without `lessons`, the last ones are in force."""
+        lessons = self._params.last if lessons is None else lessons
+        return jax.vmap(self._reset_one, (0, None))(jax.random.split(key, count), lessons)
+
+    def step(
+        self, key: jax.Array, state: WorldsState, actions: dict[str, Action]
+    ) -> tuple[WorldsState, Tick, Flags, Flags]:
+        """One tick of every world. Returns the flags of its outcome, then those of the views that follow."""
+        count = len(state.ticks)
+        step_keys, reset_keys = jax.random.split(key, (count, 2)).T
+        state, tick, of_outcome, of_views = jax.vmap(self._step_one)(step_keys, state, actions)
+        if not self.resets_when_done:
+            return state, tick, of_outcome, of_views
+        # Few worlds end on any one tick, and a reset can cost as much as a step: reset only those.
+        size = chunk_size(count, smallest_on_cpu=8)
+        reset = jax.vmap(lambda inputs: self._reset_one(*inputs))
+        state, of_views = map_flagged(reset, (reset_keys, state.lessons), (state, of_views), tick.world.done, size)
+        return state, tick.replace(views=state.views), of_outcome, of_views
+
+    def _reset_one(self, key: jax.Array, lessons: Any) -> tuple[WorldsState, Flags]:
+        draws = _draw_params(key, len(lessons))
+        env_state, timestep = self._env_reset(key, self._values(lessons, draws))
+        step = read_timestep(timestep, self.spec, self._by_group)
+        views = first_views(step, self.spec)
+        state = WorldsState(_cast(env_state, self._state_types), jnp.zeros((), jnp.int32), views, lessons, draws)
+        return state, view_flags(step, views, self.spec, self.settings.on_empty_mask == "allow")
+
+    def _step_one(
+        self, key: jax.Array, state: WorldsState, actions: dict[str, Action]
+    ) -> tuple[WorldsState, Tick, Flags, Flags]:
+        params = self._values(state.lessons, state.draws)
+        env_state, timestep = self._env_step(params, key, state.env, self._for_env(actions))
+        step = read_timestep(timestep, self.spec, self._by_group)
+        ticks = state.ticks + 1
+        limit = self.settings.max_episode_ticks
+        out_of_time = jnp.array(False) if limit is None else ticks >= min(limit, 2**31 - 1)
+        before = {name: view.presence for name, view in state.views.items()}
+        tick = advance(before, step, self.spec, out_of_time)
+        of_outcome = outcome_flags(step, tick, self.spec)
+        of_views = view_flags(step, tick.views, self.spec, self.settings.on_empty_mask == "allow")
+        if self.settings.shared_reward:
+            tick = share_rewards(before, tick)
+        state = state.replace(env=_cast(env_state, self._state_types), ticks=ticks, views=tick.views)
+        return state, tick, of_outcome, of_views
+
+    def _values(self, lessons: jax.Array, draws: jax.Array) -> dict[str, jax.Array]:
+        values = self._params.values(lessons, draws[0], draws[1], jnp)
+        return {name: value.astype(jnp.float32) for name, value in values.items()}
+
+    def _for_env(self, actions: dict[str, Action]) -> Any:
+        native = {name: group.actions.for_env(actions[name]) for name, group in self.spec.groups.items()}
+        return native if self._by_group else native[SOLE_GROUP]
+
+    def _action_types(self) -> dict[str, Action]:
+        return {
+            name: jax.eval_shape(lambda group=group: group.actions.zeros((group.capacity,)))
+            for name, group in self.spec.groups.items()
+        }
+
+    def _settle_state_types(self, key: Any, params: Any) -> Any:
+        """Types that hold both what `reset` and what `step` return: a `0` at reset may be `0.5` later."""
+        state = jax.tree.map(_strong, jax.eval_shape(self._env_reset, key, params)[0])
+        action = jax.eval_shape(self._for_env, self._action_types())
+        while True:
+            stepped = jax.eval_shape(self._env_step, params, key, state, action)[0]
+            _check_same_layout(state, stepped)
+            widened = jax.tree.map(_common_type, state, stepped)
+            if jax.tree.leaves(widened) == jax.tree.leaves(state):
+                return state
+            state = widened
+
+
+def _draw_params(key: jax.Array, count: int) -> jax.Array:
+    if not count:
+        return jnp.zeros((2, 0), jnp.float32)
+    # The environment gets `key` too, and no split of it reaches this far.
+    draws = jax.random.uniform(jax.random.fold_in(key, 2**31 - 1), (2, count), jnp.float32, minval=1e-7)
+    return draws.at[1].set(jax.scipy.special.ndtri(draws[1]))
+
+
+def _check_params(config: Config, asked: set[str]) -> None:
+    for name in config.env.params.keys() - asked:
+        advice = suggest(name, sorted(asked)) if asked else "It reads none."
+        raise mistake_at(config, ("env", "params", name), f"{config.env.id} never reads params['{name}']. {advice}")
+
+
+def _call(env: SlotEnv, method: str, *arguments: Any) -> tuple[Any, TimeStep]:
+    try:
+        inspect.signature(getattr(env, method), follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        wanted = ", ".join(inspect.signature(getattr(SlotEnv, method)).parameters)
+        raise ContractError(f"{method} must be defined as {method}({wanted}).") from None
+    with users_code():
+        result = getattr(env, method)(*arguments)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
+        kinds = result if isinstance(result, tuple) else (result,)
+        sent = ", ".join(type(part).__name__ for part in kinds)
+        raise ContractError(f"{method} must return (state, jaxrl.TimeStep), but it returned ({sent}).")
+    for name, part in zip(("state", "TimeStep"), result, strict=True):
+        for path, leaf in jax.tree.leaves_with_path(part):
+            if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+                raise ContractError(
+                    f"{method} returned a {type(leaf).__name__} as {name}{jax.tree_util.keystr(path)}. Only "
+                    "arrays and numbers can be compiled, held in dicts, NamedTuples or flax.struct dataclasses."
+                )
+    return result
+
+
+def _check_same_layout(first: Any, stepped: Any) -> None:
+    before, after = (
+        {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(state)}
+        for state in (first, stepped)
+    )
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            raise ContractError(
+                f"state{name} has shape {before.get(name, '(absent)')} after reset, but "
+                f"{after.get(name, '(absent)')} after step. A state keeps its shape: use `alive` for who is there."
+            )
+    if len({jax.tree.structure(first), jax.tree.structure(stepped)}) > 1:
+        raise ContractError("reset and step return states in different kinds of container.")
+
+
+def _strong(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _common_type(first: jax.ShapeDtypeStruct, stepped: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    if first.dtype == stepped.dtype:
+        return first
+    return jax.ShapeDtypeStruct(first.shape, jnp.promote_types(first.dtype, stepped.dtype))
+
+
+def _cast(state: Any, types: Any) -> Any:
+    def cast(leaf: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+        is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+        return leaf if is_key else jax.lax.convert_element_type(leaf, like.dtype)
+
+    return jax.tree.map(cast, state, types)

@@ -1,0 +1,92 @@
+"""A few ticks of random play, which show what a scene holds. The user declares none of it."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.unity.behaviour import Behaviour
+from jaxrl.envs.unity.fleet import Fleet
+from jaxrl.envs.unity.parties import Roster
+from jaxrl.envs.unity.scene import Rows, Scene
+from jaxrl.errors import ContractError
+
+_TICKS, _SECONDS = 64, 3  # whichever comes first
+_BUSY_TICKS, _BUSY_DECISIONS = 12, 300  # a crowded scene shows itself sooner, and none of this play is learnt from
+_LEAST_FILL = 0.25  # lives that are short at the start may grow long
+_MOST_TICKS = 2000  # to wait for a first decision, or for self-play's second team
+
+
+@dataclass
+class Probe:
+    behaviours: dict[str, Behaviour] = field(default_factory=dict)  # one for each group
+    teams: set[int] = field(default_factory=set)  # Unity's ids
+    slots: Counter[str] = field(default_factory=Counter)  # the most of each group in one party
+    decisions: Counter[tuple[str, int]] = field(default_factory=Counter)  # by group and team
+    ages: Counter[tuple[Scene, str, int]] = field(default_factory=Counter)  # the decisions of each living agent
+    lengths: list[int] = field(default_factory=list)  # and of each life that has ended
+    parties: int = 0
+    ticks: int = 0
+    waiting: list[Scene] = field(default_factory=list)  # their last message has had no answer
+
+    def admit(self, behaviour: Behaviour) -> int:
+        self.behaviours.setdefault(behaviour.name, behaviour)
+        self.teams.add(behaviour.team)
+        return behaviour.team
+
+    def decisions_a_tick(self, one_team: bool) -> float:
+        """Of the busiest group."""
+        totals: Counter[object] = Counter()
+        for (name, team), count in self.decisions.items():
+            totals[name, team * one_team] += count
+        return max(totals.values()) / self.ticks
+
+    def follow_lives(self, scene: Scene, rows: Rows) -> None:
+        for behaviour, row in rows:
+            key = (scene, behaviour.full_name, row.id)
+            if not row.done:
+                self.ages[key] += 1
+            elif key in self.ages:
+                self.lengths.append(self.ages.pop(key))
+
+    def fill(self, padded_to: int) -> float:
+        """The share of real decisions, were each life padded to a multiple of `padded_to`."""
+        if len(self.lengths) < len(self.ages):  # most lives are longer than the probe, and waste little
+            return 1
+        padded = sum(math.ceil(length / padded_to) * padded_to for length in self.lengths)
+        return max(sum(self.lengths) / padded, _LEAST_FILL)
+
+    def is_enough(self) -> bool:
+        return self.ticks >= (_BUSY_TICKS if self.decisions.total() >= _BUSY_DECISIONS else _TICKS)
+
+
+def probe(fleet: Fleet, config: Config) -> Probe:
+    found, rng, teams_needed = Probe(), np.random.default_rng(config.seed), 1 + config.self_play.enabled
+    roster, heard = Roster(found.admit), fleet.gather(everyone=True)
+    deadline = time.monotonic() + _SECONDS
+    while True:
+        asked = {scene: roster.read(scene, rows) for scene, rows in heard.items()}
+        for index in roster.take_reports():
+            roster.parties[index].reset(None)
+            found.slots |= Counter(member.behaviour.name for member in roster.parties[index].members)
+        found.decisions.update(
+            (behaviour.name, behaviour.team) for requests in asked.values() for behaviour, _, _ in requests
+        )
+        for scene, rows in heard.items():
+            found.follow_lives(scene, rows)
+        found.ticks, found.parties, found.waiting = found.ticks + 1, len(roster.parties), list(heard)
+        if len(found.teams) >= teams_needed and (found.is_enough() or time.monotonic() > deadline):
+            return found
+        if found.ticks >= _MOST_TICKS:
+            raise ContractError(
+                f"Self-play needs two teams, and all agents in {_MOST_TICKS:,} steps were on one. Give the opponents "
+                "another Team Id in their Behavior Parameters."
+                if found.teams
+                else f"The scene connected, but never asked for a decision in {_MOST_TICKS:,} steps."
+            )
+        for scene, requests in asked.items():
+            scene.act((behaviour, behaviour.any_action(row, rng)) for behaviour, row, _ in requests)
+        heard = fleet.gather()

@@ -1,0 +1,26 @@
+"""What all kinds of vectorised environment have in common."""
+
+import threading
+
+from jaxrl.config.schema import Config
+from jaxrl.slots.spec import WorldSpec
+
+
+class Abandoned(Exception):
+    """The worlds have given up the rollout, because they were asked to stop."""
+
+
+class Worlds:
+    spec: WorldSpec
+    count: int
+    stat_names: tuple[str, ...] = ()
+    is_fixed = True  # in number, so that they can be spread over devices
+    stop = threading.Event()  # a run sets its own. Worlds that can be silent for long watch it, and raise `Abandoned`
+
+    def settled(self, config: Config) -> Config:
+        """With the keys filled in that only the running worlds can tell."""
+        return config
+
+    def take_stats(self) -> dict[str, float]:
+        """Named numbers that the worlds have reported since the last call, apart from their episodes' own."""
+        return {}

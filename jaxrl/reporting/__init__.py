@@ -1,0 +1,1 @@
+"""Metrics, and showing them: the display, the loggers and plots."""

@@ -1,0 +1,118 @@
+"""Learning curves. Runs whose configs differ only in the seed share a line, and a band shows their spread."""
+
+import json
+from collections.abc import Sequence
+from itertools import cycle, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from jaxrl.config.load import load_config, to_data
+from jaxrl.config.references import without_folder
+from jaxrl.config.values import flatten
+from jaxrl.errors import ConfigError, suggest, warn
+from jaxrl.reporting.metrics_log import read_metrics
+from jaxrl.reporting.plots.style import COLOURS, new_figure, plain, tidy
+from jaxrl.storage.run_folder import CONFIG_FILE, METRICS_FILE
+
+Lines = list[dict[str, Any]]
+AXES = ("decisions", "env_steps", "wall_seconds", "update")
+_POINTS = 80
+_NO_EFFECT = ("seed", "platform", "devices", "checkpoint.", "wandb.", "env.worker", "env.max_restarts")
+
+
+def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str) -> Figure:
+    if x not in AXES:
+        raise ConfigError(f"The x axis cannot be '{x}'. {suggest(x, AXES)}")
+    runs = {folder: lines for folder in run_dirs if (lines := _read(folder))}
+    if not runs:
+        raise ConfigError("There is nothing to plot yet.")
+    known = list(dict.fromkeys(key for lines in runs.values() for key in lines[-1]))
+    metrics = metrics or _usual_metrics(runs)
+    for metric in metrics:
+        if metric not in known:
+            raise ConfigError(f"There is no metric '{metric}'. {suggest(metric, known)}")
+    sets, columns = seed_sets(list(runs)), min(len(metrics), 3)
+    rows = -(-len(metrics) // columns)
+    figure = new_figure(max(4.2 * columns, 6.4), 3.2 * rows + 0.25 * len(sets))
+    for index, metric in enumerate(metrics):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        styles = cycle(product(("-", "--", ":"), COLOURS))
+        handles = [
+            _draw(axes, [runs[folder] for folder in folders], x, metric, *next(styles)) for folders in sets.values()
+        ]
+        axes.set(xlabel=x.replace("_", " "), xlim=(0, None))
+        axes.set_title(plain(metric), loc="left")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.25)
+        tidy(axes)
+    labels = [
+        plain(name + (f"  (mean and range of {len(members)} runs)" if members[1:] else ""))
+        for name, members in sets.items()
+    ]
+    figure.legend(handles, [f" {label}" for label in labels], loc="outside lower center", frameon=False, fontsize=9)
+    return figure
+
+
+def seed_sets(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
+    """The runs with each config, named by the keys that set it apart, or by its folder if those are many."""
+    sets: dict[str, list[Path]] = {}
+    seen: set[tuple[str, int]] = set()
+    for folder in run_dirs:
+        config = flatten(to_data(load_config(folder / CONFIG_FILE)))
+        seed, config = config["seed"], {key: value for key, value in config.items() if not key.startswith(_NO_EFFECT)}
+        text = json.dumps(config, sort_keys=True)
+        if (text, seed) in seen:  # what differs is not in the config, such as the world's code
+            text = json.dumps(config | {"folder": str(folder)}, sort_keys=True)
+        seen.add((text, seed))
+        sets.setdefault(text, []).append(folder)
+    configs = [json.loads(text) for text in sets]
+    keys = sorted({key for one in configs for other in configs for key in one if one[key] != other.get(key)})
+    named = {}
+    for config, folders in zip(configs, sets.values(), strict=True):
+        shown = {key: without_folder(str(value)) for key, value in config.items()}
+        name = ", ".join(f"{key}={shown[key]}" for key in keys if key in shown) or shown["env.id"]
+        named[name if len(name) <= 70 and name not in named else str(folders[0])] = folders
+    return named
+
+
+def _read(folder: Path) -> Lines:
+    if not (folder / METRICS_FILE).is_file() or not (folder / CONFIG_FILE).is_file():
+        raise ConfigError(f"{folder} is not a run folder.")
+    if not (lines := read_metrics(folder)):
+        warn(f"{folder} has not finished an update yet.", set())
+    return lines
+
+
+def _usual_metrics(runs: dict[Path, Lines]) -> list[str]:
+    """What each run goes by, or what its lives earn if none of its episodes has ended."""
+    metrics = []
+    for folder, lines in runs.items():
+        metric = load_config(folder / CONFIG_FILE).best_by
+        metrics.append(metric if any(line.get(metric) is not None for line in lines) else "life_return")
+    return list(dict.fromkeys(metrics))
+
+
+def _draw(axes: Any, runs: list[Lines], x: str, metric: str, dashes: str, colour: str) -> Any:
+    curves = [curve for lines in runs if (curve := _thinned(lines, x, metric)).size]
+    places = np.unique(np.concatenate([curve[0] for curve in curves] or [[]]))
+    values = np.ma.masked_invalid([_sampled(places, *curve) for curve in curves] or [places])
+    if len(curves) > 1:
+        axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
+    return axes.plot(places, values.mean(0), dashes, color=colour, marker="o" if len(places) == 1 else None)[0]
+
+
+def _sampled(places: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """NaN beyond a run's ends, but for a margin: seeds never begin and end at quite the same place."""
+    margin = max(0.1 * xs[-1], np.diff(xs).max(initial=0))
+    return np.where((places >= xs[0] - margin) & (places <= xs[-1] + margin), np.interp(places, xs, ys), np.nan)
+
+
+def _thinned(lines: Lines, x: str, metric: str) -> np.ndarray:
+    """`[2, point]`: neighbouring updates averaged until at most `_POINTS` are left."""
+    points = np.array([(line[x], line[metric]) for line in lines if line.get(metric) is not None], float)
+    spans = np.array_split(points, min(len(points), _POINTS)) if len(points) else []
+    return np.array([span.mean(0) for span in spans]).T

@@ -1,0 +1,1 @@
+"""Where a run computes: devices, the back end, the cluster, and arrays spread over them."""

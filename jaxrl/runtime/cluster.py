@@ -1,0 +1,201 @@
+"""The processes of one run, on JAX's distributed runtime. In a lone process, each function is trivial.
+
+Whatever here exchanges something has to be called by every process, in the same order.
+"""
+
+import ipaddress
+import json
+import os
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxrl.errors import ConfigError, JaxrlError, first_line, is_from_users_code, warn
+from jaxrl.runtime.gpus import own_share, visible_gpus
+
+HEARTBEAT_SECONDS = 60  # after this much silence a process counts as dead, and JAX ends the others
+_PARTING_SECONDS = 3
+_LOST = re.compile(r"\b(gloo|nccl|coordination service)\b", re.IGNORECASE)
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """With no arguments, JAX asks SLURM, Open MPI, Kubernetes or the TPU pod."""
+    by_hand = _checked_by_hand(coordinator, processes, process_id)
+    with suppress(AttributeError):  # JAX 0.7 cannot turn it off
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow a SIGTERM during the start
+    try:
+        jax.distributed.initialize(
+            **by_hand, heartbeat_timeout_seconds=HEARTBEAT_SECONDS, shutdown_timeout_seconds=HEARTBEAT_SECONDS
+        )
+    except (ValueError, RuntimeError) as error:
+        advice = "" if by_hand else " To start one by hand, give --coordinator, --processes and --process-id."
+        raise ConfigError(f"Could not join a cluster: {first_line(error)}{advice}") from None
+    if "coordinator_bind_address" in by_hand:
+        _keep_collectives_on_loopback()
+    _share_gpus()
+
+
+def process_count() -> int:
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def process_index() -> int:
+    return jax.process_index() if jax.distributed.is_initialized() else 0
+
+
+def is_leader() -> bool:
+    """The one process that logs."""
+    return process_index() == 0
+
+
+def share_of(count: int) -> int:
+    """This process's."""
+    return count // process_count() + (process_index() < count % process_count())
+
+
+def largest_of_all(numbers: Sequence[int]) -> list[int]:
+    if process_count() == 1:
+        return list(numbers)
+    _refuse_uneven_devices()
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+
+
+def wait_for_all() -> None:
+    largest_of_all([0])
+
+
+def from_all(value: Any) -> list[Any]:
+    """Each process's `value`, which has to fit in JSON."""
+    if process_count() == 1:
+        return [value]
+    data = json.dumps(value).encode()
+    padded = np.frombuffer(data.ljust(largest_of_all([len(data)])[0]), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def refuse_differences(what: str, values: Mapping[str, Any]) -> None:
+    first, *others = from_all(values)
+    for index, theirs in enumerate(others, 1):
+        keys = [key for key in first | theirs if first.get(key) != theirs.get(key)]
+        lines = [
+            f"\n  {key}: {first.get(key)!s:.150} in process 0, {theirs.get(key)!s:.150} in {index}" for key in keys
+        ]
+        if lines:
+            raise ConfigError(f"The processes have different {what}:{''.join(lines[:10])}")
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """What one process refuses, all do."""
+    try:
+        yield
+    except Exception as error:
+        from_all(str(error) if isinstance(error, JaxrlError) else f"{type(error).__name__}: {first_line(error)}")
+        raise
+    for index, message in enumerate(from_all(None)):
+        if message is not None:
+            raise ConfigError(f"Process {index}: {message}")
+
+
+@contextmanager
+def explaining_losses() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if not isinstance(error, JaxrlError):
+            raise_if_lost(error)
+        raise
+
+
+def raise_if_lost(error: Exception) -> None:
+    """If `error` comes of another process's death, say so instead."""
+    if process_count() > 1 and not is_from_users_code(error) and _LOST.search(str(error)):
+        raise JaxrlError(
+            f"Another process has been lost ({first_line(error)}). The checkpoints are whole: start "
+            "all processes again with --resume."
+        ) from None
+
+
+def leave(status: int) -> None:
+    """After a failure. An ordinary exit would wait a long time for processes that are dead, or still training."""
+
+    def part() -> None:
+        with suppress(Exception):
+            jax.distributed.shutdown()
+
+    sys.stdout.flush()
+    sys.stderr.flush()
+    parting = threading.Thread(target=part, daemon=True)
+    parting.start()
+    parting.join(_PARTING_SECONDS)
+    os._exit(status)
+
+
+def _checked_by_hand(coordinator: str | None, processes: int | None, process_id: int | None) -> dict[str, Any]:
+    if coordinator is None and processes is None and process_id is None:
+        return {}
+    if coordinator is None or processes is None or process_id is None:
+        raise ConfigError("--coordinator, --processes and --process-id go together. Give all three.")
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise ConfigError(f"--coordinator is the HOST:PORT on which process 0 listens, and not '{coordinator}'.")
+    if not 0 <= process_id < processes:
+        raise ConfigError(f"With --processes {processes}, --process-id cannot be {process_id}: it counts from 0.")
+    given = {"coordinator_address": coordinator, "num_processes": processes, "process_id": process_id}
+    bound = {"coordinator_bind_address": coordinator} if _is_loopback(host) else {}
+    return given | bound | {"cluster_detection_method": "deactivate"}
+
+
+@cache
+def _refuse_uneven_devices() -> None:
+    """JAX's exchanges fail on them. Each process sees all devices, so each refuses on its own."""
+    counts = Counter(device.process_index for device in jax.devices()).values()
+    if min(counts) != max(counts):
+        raise ConfigError(
+            f"The processes have from {min(counts)} to {max(counts)} devices. Give each the same number, as with "
+            "CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _share_gpus() -> None:
+    """Left to JAX, each process started by hand takes every GPU of its machine, and each of SLURM's only one."""
+    from jax._src.distributed import global_state  # the public exchanges would start the devices first
+
+    client: Any = global_state.client
+    client.key_value_set(f"jaxrl/gpus/{global_state.process_id}", json.dumps(visible_gpus()))
+    keys = (f"jaxrl/gpus/{index}" for index in range(global_state.num_processes))
+    visible = [json.loads(client.blocking_key_value_get(key, 1000 * HEARTBEAT_SECONDS)) for key in keys]
+    if "JAX_LOCAL_DEVICE_IDS" not in os.environ and (share := own_share(visible, global_state.process_id)):
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
+
+
+def _keep_collectives_on_loopback() -> None:
+    """Gloo would listen wherever the machine's name leads, and JAX has no public setting for that."""
+    try:
+        from jax._src.distributed import global_state
+        from jax._src.xla_bridge import make_cpu_client, register_backend_factory
+        from jaxlib._jax import make_gloo_tcp_collectives
+    except ImportError:
+        warn("With this JAX, the processes also listen on the address that the machine's name leads to.", set())
+        return
+
+    def make_client() -> Any:
+        client: Any = global_state.client
+        return make_cpu_client(make_gloo_tcp_collectives(client, hostname="127.0.0.1"))
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -1,0 +1,119 @@
+"""Which worlds are on which device, and moving arrays to and from that arrangement.
+
+A *spec* says how a tree is laid out, and may be a prefix of it. On one device everything here is trivial.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from jaxrl.runtime import cluster
+from jaxrl.runtime.collectives import DEVICES
+
+Specs = Any  # a tree of the three below
+SHARED: Specs = PartitionSpec()  # the same on every device
+BY_WORLD: Specs = PartitionSpec(DEVICES)  # [world, ...]
+BY_TICK: Specs = PartitionSpec(None, DEVICES)  # [time, world, ...]
+
+
+class Layout:
+    """`each` device holds as many worlds, of which `worlds` in all are real. `own` are this process's devices."""
+
+    def __init__(self, devices: Sequence[Any], worlds: int, each: int) -> None:
+        self.size, self.worlds, self.each = max(len(devices), 1), worlds, each
+        self.own = [device for device in devices if device.process_index == cluster.process_index()]
+        self._mesh: Any = Mesh(np.array(devices), (DEVICES,)) if self.size > 1 else None
+
+    @property
+    def rows(self) -> int:
+        """How many worlds this process's arrays have room for."""
+        return self.each * max(len(self.own), 1)
+
+    @property
+    def real_rows(self) -> np.ndarray:
+        return cluster.process_index() * self.rows + np.arange(self.rows) < self.worlds
+
+    def spread(self, function: Callable[..., Any], inputs: Specs, outputs: Specs) -> Callable[..., Any]:
+        """`function` on each device's part of its arguments. It calls `collectives` for what needs them all."""
+        if self.size == 1:
+            return function
+
+        def on_all(*arguments: Any) -> Any:
+            # JAX 0.11.2 segfaults on an input of size 0, so those are made anew inside the map.
+            arrays, structure = jax.tree.flatten(arguments)
+            specs = jax.tree.leaves(_map(lambda spec, _: spec, inputs, arguments))
+            kept = [array if np.size(array) else None for array in arrays]
+
+            def on_one(parts: list[Any]) -> Any:
+                whole = zip(parts, specs, arrays, strict=True)
+                filled = [self._empty_part(spec, array) if part is None else part for part, spec, array in whole]
+                return function(*jax.tree.unflatten(structure, filled))
+
+            return jax.shard_map(on_one, mesh=self._mesh, in_specs=(specs,), out_specs=outputs, check_vma=False)(kept)
+
+        return on_all
+
+    def place(self, tree: Any, specs: Specs) -> Any:
+        """From this process's part of each array, padded with zeros to `rows`. What is in place stays."""
+        if self.size == 1:
+            return tree
+        return _map(self._place, specs, tree)
+
+    def types(self, tree: Any, specs: Specs) -> Any:
+        """What `place` would give in a lone process, as shapes and types. The devices need not exist."""
+
+        def placed(spec: Specs, array: Any) -> jax.ShapeDtypeStruct:
+            sharding = NamedSharding(self._mesh, spec) if self._mesh else SingleDeviceSharding(self.own[0])
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return _map(placed, specs, tree)
+
+    def own_part(self, tree: Any, specs: Specs = SHARED) -> Any:
+        """The reverse of `place`. What is shared is not copied."""
+        return tree if self.size == 1 else _map(self._own_part, specs, tree)
+
+    def own_rows(self, whole: np.ndarray) -> np.ndarray:
+        """Of an array with at least the real worlds, from any other layout. The empty ones get copies."""
+        return whole[(cluster.process_index() * self.rows + np.arange(self.rows)) % self.worlds]
+
+    def whole(self, tree: Any) -> Any:
+        """In every process."""
+        return tree if cluster.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
+
+    def _empty_part(self, spec: Specs, array: Any) -> jax.Array:
+        return jax.numpy.zeros(NamedSharding(self._mesh, spec).shard_shape(array.shape), array.dtype)
+
+    def _is_placed(self, array: Any) -> bool:
+        return isinstance(array, jax.Array) and array.sharding.num_devices == self.size
+
+    def _place(self, spec: Specs, array: Any) -> jax.Array:
+        if self._is_placed(array):
+            return array
+        shape, parts = list(np.shape(array)), [array] * len(self.own)
+        if spec != SHARED:
+            axis = len(spec) - 1
+            if missing := self.rows - shape[axis]:
+                pad = np.pad if isinstance(array, np.ndarray) else jax.numpy.pad
+                array = pad(array, [(0, missing * (other == axis)) for other in range(len(shape))])
+            cuts = (slice(start, start + self.each) for start in range(0, self.rows, self.each))
+            shape[axis], parts = self.each * self.size, [array[(slice(None),) * axis + (cut,)] for cut in cuts]
+        sharding = NamedSharding(self._mesh, spec)
+        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, jax.device_put(parts, self.own))
+
+    def _own_part(self, spec: Specs, array: Any) -> Any:
+        if not self._is_placed(array):
+            return array
+        if spec == SHARED:
+            return array.addressable_data(0)
+        if not array.size:  # XLA gives every device the whole of such an array
+            return np.zeros((*array.shape[: len(spec) - 1], self.rows, *array.shape[len(spec) :]), array.dtype)
+        on_device = {shard.device: shard.data for shard in array.addressable_shards}
+        return np.concatenate([on_device[device] for device in self.own], len(spec) - 1)
+
+
+def _map(function: Callable[[Any, Any], Any], specs: Specs, tree: Any) -> Any:
+    return jax.tree.map(lambda spec, part: jax.tree.map(lambda array: function(spec, array), part), specs, tree)

@@ -1,0 +1,1 @@
+"""Self-play: frozen opponents, the results of matches, and the league."""

@@ -1,0 +1,84 @@
+"""Frozen opponents: who meets whom in each world, and the step that serves them all at once."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.arrays.packed import merge_axes, take
+from jaxrl.policy.distribution import Distribution
+from jaxrl.policy.model import Model, Weights
+from jaxrl.runtime.backend import backend
+from jaxrl.slots.actions import Action
+from jaxrl.slots.episodes import ANY
+from jaxrl.slots.events import View
+
+LATEST = -1  # as an opponent: the policy that is learning
+
+
+class Opponents(struct.PyTreeNode):
+    """All of it is traced, so that changing the opponents compiles nothing."""
+
+    pool: dict[str, Weights]  # by group, stacked [place]
+    chances: chex.Array  # [1 + place] of meeting the latest policy, and each of the pool
+    side: Any  # the team that the latest policy has to take, or ANY; a scalar, or [world]
+
+
+class Matchup(struct.PyTreeNode):
+    """`[..., world]`, for a whole episode: the latest policy plays one team, and its opponent all the others."""
+
+    side: jax.Array
+    opponent: jax.Array  # a place in the pool, or LATEST
+
+    def is_opponent(self, team: jax.Array) -> jax.Array:
+        """`[..., world, slot]`: played from the pool."""
+        return (team != self.side[..., None]) & (self.opponent != LATEST)[..., None]
+
+    def learns(self, team: jax.Array, opponents: Opponents) -> jax.Array:
+        """Against itself the latest policy learns on both sides, unless the teams take turns."""
+        turn = opponents.side[..., None]
+        return ~self.is_opponent(team) & ((turn == ANY) | (team == turn))
+
+
+def draw_matchups(
+    key: jax.Array, opponents: Opponents | None, num_teams: int, shape: tuple[int, ...]
+) -> Matchup | None:
+    """`key` may also be used for other things."""
+    if opponents is None:
+        return None
+    for_side, for_opponent = jax.random.uniform(jax.random.fold_in(key, 2**31 - 1), (2, *shape), jnp.float32)
+    bounds = jnp.cumsum(opponents.chances)
+    opponent = (bounds <= for_opponent[..., None] * bounds[-1]).sum(-1, dtype=jnp.int32) - 1
+    side = jnp.where(opponents.side == ANY, (for_side * num_teams).astype(jnp.int32), opponents.side)
+    return Matchup(side, opponent)
+
+
+def opponents_act(
+    model: Model, pool: Any, places: int, place: jax.Array, view: View, keys: jax.Array | None, outputs: Any
+) -> tuple[Action, jax.Array]:
+    """`outputs`, an action and a memory for each `[world, slot]`, after those with a `place` of 0 or more decide.
+
+    Each round takes a few slots for every place and maps the policy over the pool, so no weights are gathered.
+    """
+
+    def choose(weights: Any, inputs: tuple[Any, ...]) -> tuple[Action, jax.Array]:
+        obs, mask, memory, keys = inputs
+        distribution, memory = model.apply_actor(weights, obs, mask, memory)
+        return distribution.mode() if keys is None else jax.vmap(Distribution.sample)(distribution, keys), memory
+
+    def one_round(number: jax.Array, flat: Any) -> Any:
+        ranks = number * size + jnp.arange(size)
+        index = jnp.where(ranks < counts[:, None], take(order, (jnp.cumsum(counts) - counts)[:, None] + ranks), total)
+        results = jax.vmap(choose)(pool, take(inputs, index))
+        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), flat, results)
+
+    total, place = place.size, place.ravel()
+    size = min(total, max(512 if backend().is_accelerator else 4, total // (4 * places)))
+    counts = (place == jnp.arange(places)[:, None]).sum(-1)
+    order = jnp.argsort(jnp.where(place < 0, places, place))
+    obs = {name: view.obs[name] for name in model.group.actor_inputs}
+    inputs = merge_axes((obs, view.mask, outputs[1], keys), 2)
+    flat = jax.lax.fori_loop(0, (counts.max() + size - 1) // size, one_round, merge_axes(outputs, 2))
+    return jax.tree.map(lambda result, like: result.reshape(like.shape), flat, outputs)

@@ -1,0 +1,134 @@
+"""What follows each update, in its order: the league, the best policy, the lessons, the logs, and the run's health."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxrl.errors import ConfigError, ContractError, JaxrlError, warn
+from jaxrl.reporting.display import say
+from jaxrl.reporting.metrics_log import MetricsLog, strict
+from jaxrl.reporting.wandb_log import wandb_log
+from jaxrl.rollout.summary import Metrics, mean_stats, with_stats
+from jaxrl.runtime import cluster
+from jaxrl.storage import run_folder
+from jaxrl.training.best import Best
+from jaxrl.training.hook import Hook, LiveRun
+from jaxrl.training.run import ActiveRun
+
+Callback = Callable[[Metrics], object]
+IDLE_TICK_LIMIT = 100_000
+_NO_SWAPS = (
+    "No episode has ended yet, and a world gets a new opponent only when one begins. If none ever ends, set "
+    "env.max_episode_ticks."
+)
+
+
+@contextmanager
+def hooks_for(run: ActiveRun, folder: Path, users: Sequence[Hook], callback: Callback | None) -> Iterator[list[Hook]]:
+    """Of several processes, only the first logs and calls the user's."""
+    config, progress, logs = run.trainer.setup.config, run.progress, list[Hook]()
+    with ExitStack() as stack:
+        if cluster.is_leader():
+            run_folder.write_config(folder, config)
+            log = stack.enter_context(closing(MetricsLog(folder, progress.update, progress.decisions)))
+            sinks: list[Callback] = [log.write]
+            if config.wandb.project:
+                sinks.append(stack.enter_context(wandb_log(config, folder)))
+            logs.append(_Logs(users, [*sinks, callback] if callback else sinks))
+        league = [_SelfPlay(run)] if run.league else []
+        yield [*league, _WorldStats(run), _BestPolicy(run), _Lessons(run, progress.totals), *logs, _Health(run)]
+
+
+@dataclass
+class _BuiltIn(Hook):
+    active: ActiveRun
+
+
+class _SelfPlay(_BuiltIn):
+    def on_update(self, run: LiveRun, metrics: Metrics) -> None:
+        active, league = self.active, self.active.league
+        assert league
+        metrics |= league.record(np.array(active.latest.report.scores))
+        league.move_on(active.trainer.layout.own_part(active.state.weights), active.progress.decisions)
+        if league.snapshots > 4 and not active.progress.totals["episodes"]:
+            warn(_NO_SWAPS, active.warned)
+
+
+class _WorldStats(_BuiltIn):
+    """They come last, since they give way to any metric of the same name."""
+
+    def on_update(self, run: LiveRun, metrics: Metrics) -> None:
+        stats = mean_stats(self.active.latest.report.summary) | self.active.trainer.collector.worlds.take_stats()
+        metrics |= with_stats(metrics, stats)
+
+
+class _BestPolicy(_BuiltIn):
+    def on_update(self, run: LiveRun, metrics: Metrics) -> None:
+        self.active.best.consider(metrics, self.active.latest.played)
+
+
+@dataclass
+class _Lessons(_BuiltIn):
+    totals_before: Metrics
+
+    def on_update(self, run: LiveRun, metrics: Metrics) -> None:
+        for news in self.active.curriculum.advance(metrics, self.totals_before):
+            say(f"After update {metrics['update']}, {news}")
+            self.active.best = Best(self.active.best.metric)  # an easier lesson's scores would never be beaten
+        self.totals_before = self.active.progress.totals
+
+
+@dataclass
+class _Logs(Hook):
+    """The user's hooks add to the line first. If one fails the update is still saved, so it is still logged."""
+
+    users: Sequence[Hook]
+    sinks: list[Callback]
+
+    def on_update(self, run: LiveRun, metrics: Metrics) -> bool:
+        try:
+            stops = [_call_users(hook, run, metrics) for hook in self.users]
+        finally:
+            stops_too = [sink(strict(metrics)) for sink in self.sinks]
+        return any(stops + stops_too)
+
+
+@dataclass
+class _Health(_BuiltIn):
+    idle_ticks: int = 0
+
+    def on_update(self, run: LiveRun, metrics: Metrics) -> None:
+        setup, skipped = self.active.trainer.setup, self.active.progress.skipped_in_a_row
+        setup.check_teams(self.active.latest.report.mates)
+        if skipped > max(group.ppo.max_skipped_steps for group in setup.groups.values()):
+            suspect = " A signal's loss may be the cause." * any(
+                bool(group.with_loss) for group in setup.groups.values()
+            )
+            raise JaxrlError(
+                f"The loss was not finite in {skipped} gradient steps, which were skipped. The saved weights "
+                "are sound. Scale down the largest rewards and observations, keep normalisation on, or "
+                f"lower ppo.learning_rate; then go on with --resume.{suspect}"
+            )
+        self.idle_ticks = 0 if metrics["decisions_per_second"] else self.idle_ticks + setup.config.ppo.rollout_length
+        if self.idle_ticks >= IDLE_TICK_LIMIT:
+            raise ContractError(
+                f"No agent has acted in any world for {self.idle_ticks:,} ticks. Check `alive`, `acting` and "
+                "`done`, or set env.max_episode_ticks."
+            )
+
+
+def _call_users(hook: Hook, run: LiveRun, metrics: Metrics) -> object:
+    """It gets a copy, since resuming and the lessons rely on the run's own figures."""
+    seen, given = strict(metrics), strict(metrics)
+    stops, who = hook.on_update(run, given), f"The hook {type(hook).__name__}"
+    for key, value in given.items():
+        if key in seen and value is not seen[key]:
+            raise ConfigError(f"{who} sets the metric '{key}', which the run has already. Give it another name.")
+        number = np.asarray(value, object if isinstance(value, list | tuple) else None)
+        if not isinstance(key, str) or (value is not None and (number.size != 1 or number.dtype.kind not in "biuf")):
+            raise ConfigError(f"{who} sets the metric {key!r} to {value!r:.60}. A metric is a name with one number.")
+        metrics.setdefault(key, value if value is None else number.item() + 0)  # True is logged as 1
+    return stops

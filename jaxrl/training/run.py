@@ -1,0 +1,58 @@
+"""All that changes as a run goes on, and how it begins."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from jaxrl.reporting.metrics import Progress
+from jaxrl.rollout.collector import Conditions
+from jaxrl.selfplay.league import League
+from jaxrl.training.best import Best
+from jaxrl.training.curriculum import Curriculum
+from jaxrl.training.state import TrainState
+from jaxrl.training.trainer import Trainer, Update
+from jaxrl.training.warm_start import earlier_weights
+
+
+@dataclass(eq=False)
+class ActiveRun:
+    trainer: Trainer
+    state: TrainState
+    progress: Progress
+    best: Best
+    curriculum: Curriculum
+    league: League | None
+    latest: Update = field(init=False)  # with its report as Python numbers
+    called_off: bool = False  # by a hook
+    failed: bool = False  # in a sweep, which goes on without it
+    updated_at: float = field(default_factory=time.monotonic)
+    warned: set[str] = field(default_factory=set)
+
+    @property
+    def finished(self) -> bool:
+        return self.called_off or self.failed or self.progress.decisions >= self.trainer.setup.config.total_steps
+
+    @property
+    def position(self) -> tuple[TrainState, int, Conditions]:
+        """What the trainer goes on from."""
+        return self.state, self.progress.decisions, conditions_of(self.curriculum, self.league)
+
+
+def begin(trainer: Trainer, say: Callable[[str], None] = print) -> ActiveRun:
+    setup, config = trainer.setup, trainer.setup.config
+    earlier = earlier_weights(config, setup.learning, say) if config.init_from else {}
+    key, learners_key, worlds_key = jax.random.split(jax.random.key(config.seed), 3)
+    learners = trainer.new_learners(learners_key, setup.learning)
+    learners |= {name: learners[name].replace(weights=weights) for name, weights in jax.device_put(earlier).items()}
+    curriculum, league = Curriculum(config), None
+    if config.self_play.enabled:
+        league = League.found(config, {name: learners[name].weights for name in learners}, setup.spec.num_teams)
+    state = TrainState(key, learners, trainer.reset(worlds_key, 0, conditions_of(curriculum, league)))
+    return ActiveRun(trainer, state, Progress(), Best(config.best_by), curriculum, league)
+
+
+def conditions_of(curriculum: Curriculum, league: League | None) -> Conditions:
+    return Conditions(np.array(curriculum.lessons, np.int32), league.opponents() if league else None)

@@ -1,0 +1,104 @@
+"""All that is fixed while a step runs: the config, the collector, the networks and the signals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Self
+
+import jax
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.worlds import Worlds
+from jaxrl.errors import ConfigError
+from jaxrl.policy.model import Model, Weights, build_models, learning
+from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.learner import GroupSetup, Learner
+from jaxrl.ppo.returns import Carry
+from jaxrl.rollout.collector import Collector, PlayState
+from jaxrl.rollout.episode_stats import EpisodeStats
+from jaxrl.rollout.factory import collector_for
+from jaxrl.rollout.players import Players
+from jaxrl.rollout.summary import named_groups
+from jaxrl.selfplay.league import check_self_play
+from jaxrl.selfplay.opponents import Opponents
+from jaxrl.signals.calls import check_signals, for_group
+from jaxrl.signals.signal import Signal
+from jaxrl.slots.spec import WorldSpec
+from jaxrl.training.best import check_best_by, measures
+from jaxrl.training.curriculum import check_measures
+from jaxrl.training.state import Episodes
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    config: Config
+    collector: Collector
+    spec: WorldSpec  # when Python worlds gain slots or groups, a new setup follows them
+    signals: Sequence[Signal] = ()
+
+    @classmethod
+    def of(
+        cls, worlds: Worlds, config: Config, devices: Sequence[jax.Device] = (), signals: Sequence[Signal] = ()
+    ) -> Self:
+        """It refuses whatever is bound to fail later."""
+        config, spec = worlds.settled(config), worlds.spec
+        setup = cls(config, collector_for(worlds, config.ppo.rollout_length, devices, bool(signals)), spec, signals)
+        groups = {**config.groups, **setup.models}
+        names = measures(config, named_groups(groups), worlds.stat_names)
+        check_best_by(config, names)
+        check_measures(config, names)
+        check_signals(signals, [name for name in groups if not config.plays_randomly(name)])
+        if config.self_play.enabled:
+            check_self_play(config, spec)
+        if spec.num_teams == 1 and spec.rule.groups_meet:
+            setup.check_teams(dict.fromkeys(combinations(setup.learning, 2), True))
+        return setup
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        return build_models(self.spec, self.config)
+
+    @cached_property
+    def learning(self) -> dict[str, Model]:
+        """Of the groups that do not play at random."""
+        return learning(self.models)
+
+    @cached_property
+    def groups(self) -> dict[str, GroupSetup]:
+        return {
+            name: GroupSetup(model, self.config.for_group(name).ppo, for_group(self.signals, name))
+            for name, model in self.learning.items()
+        }
+
+    def variant(self, config: Config) -> Self:
+        """For a config that differs only in what is not compiled. It shares this one's models."""
+        other = replace(self, config=config)
+        vars(other)["models"] = self.models
+        return other
+
+    def players(self, weights: Mapping[str, Weights], opponents: Opponents | None = None) -> Players:
+        return Players(
+            self.spec, self.models, weights, self.learning if self.config.self_play.enabled else {}, opponents
+        )
+
+    def hypers(self, decisions: int) -> dict[str, Hyper]:
+        return {name: Hyper.at(decisions / self.config.total_steps, group.ppo) for name, group in self.groups.items()}
+
+    def new_learners(self, names: Sequence[str], key: jax.Array) -> dict[str, Learner]:
+        keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))
+        return {name: Learner.new(self.groups[name], keys[name]) for name in names}
+
+    def new_episodes(self, play: PlayState | None, worlds: int) -> Episodes:
+        carry = Carry.empty(self.learning, worlds, self.spec.num_teams)
+        return Episodes(play, carry, EpisodeStats.zeros(self.spec, worlds))
+
+    def check_teams(self, mates: Mapping[tuple[str, str], object]) -> None:
+        """A team's return is bootstrapped from all its members' values, so they have to mean the same."""
+        for (one, other), are_mates in mates.items():
+            for key in ("gamma", "gae_lambda"):
+                if are_mates and getattr(self.groups[one].ppo, key) != getattr(self.groups[other].ppo, key):
+                    raise ConfigError(
+                        f"The groups '{one}' and '{other}' are in one team, so they must share ppo.{key}. "
+                        "Set it at the top level, or put them in different teams."
+                    )

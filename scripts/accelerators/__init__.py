@@ -1,0 +1,1 @@
+"""Counting, checking and timing the program that an accelerator gets."""
