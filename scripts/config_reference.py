@@ -6,7 +6,7 @@ import typing
 from pydantic.fields import FieldInfo
 
 from jaxrl.config.lessons import Lesson
-from jaxrl.config.schema import Config, GroupConfig
+from jaxrl.config.schema import Config, GroupConfig, IntrinsicConfig
 from jaxrl.config.section import Section
 
 INTRODUCTION = """\
@@ -28,6 +28,7 @@ def reference() -> str:
     sections = {f"{name}.": type(value) for name, value in Config() if isinstance(value, Section)}
     lines = [INTRODUCTION]
     tables: dict[str, type[Section]] = {"": Config, **sections, "groups.NAME.": GroupConfig, "env.params.NAME.": Lesson}
+    tables["signals.NAME."] = IntrinsicConfig
     for prefix, section in tables.items():
         lines += [f"## {prefix.rstrip('.') or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():

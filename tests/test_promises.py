@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.config.load import load_config
+from jaxrl.config.stored import as_trained, stored_config, with_network_of
 from jaxrl.storage.checkpoints import FORMAT_VERSION, open_latest
 from tests.support.runs import ROOT
 from tests.support.surface import surface
@@ -36,3 +39,18 @@ def test_a_stored_run_acts_as_it_did_and_resumes_whole(version, tmp_path, capsys
     assert before[-1].keys() <= new.keys(), "programs rely on the metrics' names"
     assert new["snapshots"] >= stored["league"]["snapshots"] > 1 and new["births"] >= before[-1]["births"]
     assert new["entropy"] == pytest.approx(before[-1]["entropy"], rel=0.2)
+
+
+@pytest.mark.parametrize("given", ["run/config.yaml", "arena_teams"])
+def test_a_run_of_version_1_goes_on_learning_as_it_did(given):
+    shutil.unpack_archive(FIXTURES / "version_1" / "run.zip", "run")
+    config = as_trained(load_config(given, {"ppo.epochs": 5}), stored_config(Path("run/config.yaml")))
+    ppo = config.ppo
+    assert not (ppo.advantage_floor or ppo.robust_moments or ppo.bound_actions or ppo.stagger or config.signals.auto)
+    assert (config.network.hidden, config.env.num_envs, ppo.learning_rate, ppo.epochs) == (8, 2, 0.01, 5)
+
+
+def test_init_from_takes_the_shape_of_the_earlier_network_and_none_of_its_code():
+    run = load_config({"network": {"hidden": 8, "layers": 2, "precision": "bfloat16", "memory": "theirs:Cell"}})
+    network = with_network_of(load_config({"network.layers": 3}), run).network
+    assert (network.hidden, network.layers, network.precision, network.memory) == (8, 3, "float32", "lstm")

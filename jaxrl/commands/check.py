@@ -12,9 +12,11 @@ from jaxrl.config.load import ConfigSource, translation_notes
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.reporting.display import figure, say
+from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.play import play
 from jaxrl.rollout.players import random_players
 from jaxrl.rollout.summary import Metrics, add_up, mean_stats, name_summary, summarize, to_python, with_stats
+from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime.devices import find_device, use_compilation_cache
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.setup import Setup
@@ -37,26 +39,32 @@ def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> 
     use_compilation_cache()
     for note in translation_notes(settings):
         say(note)
-    fewer = settings.with_env(num_envs=min(settings.env.num_envs, _WORLDS))
+    fewer = settings.unstaggered().with_env(num_envs=min(settings.env.num_envs, _WORLDS))
     with jax.default_device(device), open_worlds(fewer, env) as worlds:
         setup, count = Setup.of(worlds, settings), worlds.count * settings.env.num_envs // fewer.env.num_envs
         check_memory(setup, device, count)
-        played, forbidden = _play_at_random(worlds, settings.seed)
+        played, forbidden, is_zero_sum = _play_at_random(worlds, settings.seed)
         seen = with_stats(played, worlds.take_stats())
     say(f"{settings.env.id} keeps the contract over {seen['env_steps']:,} ticks of random play.")
     _describe(worlds.spec, seen, forbidden, seen["env_steps"] // worlds.count)
+    if is_zero_sum and not settings.self_play.enabled:
+        teams = "" if worlds.spec.num_teams > 1 else "give the sides in env.teams (in a JAX world, `team`), and "
+        say(f"Note: what one agent wins, another loses. To train against past policies, {teams}set self_play=true.")
+    elif not is_zero_sum and seen["decisions"] and not seen["reward_total"] and not seen["life_return"]:
+        say("Note: random play found no reward. If the world gives none, there is nothing to learn from.")
     say(f"Training needs about {estimate_bytes(setup, count) / 1e6:,.0f} MB, beside JAX's own.")
     return seen
 
 
-def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float]]:
-    """The metrics, and the share of its actions that masks forbade, for each group that had any to choose from."""
-    summaries, deadline, masks = [], None, defaultdict(list)
+def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float], bool]:
+    """The metrics, the share of each group's actions that masks forbade, and whether the game seems zero-sum."""
+    summaries, deadline, masks, stakes = [], None, defaultdict(list), np.zeros(2)
     for trajectory, sums in play(worlds, random_players, seed, _LENGTH):
         everyone = {name: group.replace(trained=group.presence.acting) for name, group in trajectory.groups.items()}
         summaries.append(to_python(jax.jit(summarize)(trajectory.replace(groups=everyone), sums)))
         for name, group in everyone.items():
             masks[name].append(np.asarray(group.decision.mask)[np.asarray(group.trained)])
+        stakes += _stakes(trajectory, sums)
         deadline = deadline or time.monotonic() + _ENOUGH_SECONDS
         if len(summaries) == _ROLLOUTS or time.monotonic() > deadline:
             break
@@ -64,7 +72,18 @@ def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float
     total = add_up(s.replace(groups={}) for s in summaries).replace(groups=groups)
     counts, means = name_summary(total)
     forbidden = {name: float(np.mean(~allowed)) for name in masks if (allowed := np.concatenate(masks[name])).size}
-    return with_stats(counts | means, mean_stats(total)), forbidden
+    return (
+        with_stats(counts | means, mean_stats(total)),
+        forbidden,
+        bool(counts["episodes"] and stakes[0] < 1e-3 * stakes[1]),
+    )
+
+
+def _stakes(trajectory: Trajectory, sums: EpisodeStats) -> tuple[float, float]:
+    """The sizes of all that finished episodes paid: to everyone together, and to each life on its own."""
+    ended = {name: np.asarray(group.outcome.ended) for name, group in trajectory.groups.items()}
+    apart = sum(np.abs(np.asarray(sums.groups[name].life_return)[flags]).sum() for name, flags in ended.items())
+    return np.abs(np.asarray(sums.episode_return())[np.asarray(trajectory.world.done)]).sum(), apart
 
 
 def _describe(spec: WorldSpec, seen: Metrics, forbidden: dict[str, float], ticks: int) -> None:
@@ -80,7 +99,5 @@ def _describe(spec: WorldSpec, seen: Metrics, forbidden: dict[str, float], ticks
     say("\n".join(f"{key:<{width}}  {figure(value):>10}" for key, value in seen.items()))
     if not seen["decisions"]:
         say("Warning: no agent ever acted. Check `alive` and `acting`.")
-    elif not seen["reward_total"] and not seen["life_return"]:
-        say("Note: the rewards of random play add up to zero. If none was given, there is nothing to learn from.")
     if not seen["episodes"]:
         say(f"Note: no episode ended in {ticks} ticks. If `done` never comes, set env.max_episode_ticks.")

@@ -23,8 +23,9 @@ def instances(kind: type[T], given: object) -> list[T]:
 
 
 def refuse_to_drop_signals(checkpoint: Checkpoint | None, given: object) -> None:
-    saved = checkpoint.meta.get("signals", {}) if checkpoint else {}
-    if given is None and (names := sorted({name for of_group in saved.values() for name in of_group})):
+    meta = checkpoint.meta if checkpoint else {}
+    saved = {name for of_group in meta.get("signals", {}).values() for name in of_group}
+    if given is None and (names := sorted(saved.difference(meta.get("built_in_signals", ())))):
         raise ConfigError(
             f"This run learns with signals ({', '.join(names)}), which a checkpoint cannot rebuild. Pass them again "
             "from Python, as signals=[...], or pass signals=[] to go on without them."

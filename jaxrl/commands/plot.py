@@ -77,5 +77,5 @@ def _timeline(source: Any, ticks: int, env: Any, overrides: Mapping[str, Any]) -
 def _at_random(source: Any, env: Any, overrides: Mapping[str, Any]) -> Iterator[Replay]:
     config, env = config_and_env(source, env, overrides)
     config = config.with_env(num_envs=1, workers=0)
-    with jax.default_device(find_device(config.platform)), open_worlds(config, env) as worlds:
+    with jax.default_device(find_device(config.platform)), open_worlds(config.unstaggered(), env) as worlds:
         yield Replay(config, worlds, random_players)

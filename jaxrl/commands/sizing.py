@@ -28,21 +28,13 @@ def sized(config: Config, worlds: JaxWorlds, devices: Sequence[Any], memory: int
         setup = Setup.of(worlds.with_count(candidate.env.num_envs), candidate, devices)
         return estimate_bytes(setup, setup.collector.layout.each) <= _MEMORY_SHARE * memory
 
-    if gives_a_size(config) or not backend().is_accelerator:
+    if _gives_a_size(config) or not backend().is_accelerator:
         return config
     budget = config.total_steps if "total_steps" in config.model_fields_set else _FULL_STEPS
     most = min(_FULL_SCALE * budget // _FULL_STEPS, _FULL_SCALE * len(devices))
     slots = sum(group.capacity for group in worlds.spec.groups.values())
     candidates = (_scaled(config, 2**power, slots) for power in reversed(range(1, most.bit_length())))
     return next(filter(fits, candidates), config)
-
-
-def sized_as(config: Config, run: Config) -> Config:
-    """A run that is resumed by its config's name keeps its sizes, on whatever device."""
-    if gives_a_size(config):
-        return config
-    steps = max(run.total_steps, config.total_steps)
-    return _with_sizes(config, run.env.num_envs, run.ppo.rollout_length, run.ppo.minibatch_size, steps)
 
 
 def describe_sizes(config: Config) -> str:
@@ -52,7 +44,7 @@ def describe_sizes(config: Config) -> str:
     )
 
 
-def gives_a_size(config: Config) -> bool:
+def _gives_a_size(config: Config) -> bool:
     """The three belong together, so one that is given leaves the others at their defaults."""
     of_ppo = config.ppo.model_fields_set.union(*(group.ppo for group in config.groups.values()))
     return "num_envs" in config.env.model_fields_set or bool(of_ppo & {"rollout_length", "minibatch_size"})

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 from jaxrl.commands.limits import check_memory, explaining_a_full_disk, explaining_exhaustion, memory_of
-from jaxrl.commands.sizing import describe_sizes, gives_a_size, sized, sized_as
-from jaxrl.config.load import ConfigSource, load_config, to_data, translation_notes
+from jaxrl.commands.sizing import describe_sizes, sized
+from jaxrl.config.load import ConfigSource, to_data, translation_notes
 from jaxrl.config.schema import Config
+from jaxrl.config.stored import as_trained, stored_config, with_network_of
 from jaxrl.config.values import flatten
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.registry import OBJECT, config_and_env, open_worlds
@@ -23,7 +24,7 @@ from jaxrl.runtime import cluster
 from jaxrl.runtime.devices import describe_device, find_device, find_devices, use_compilation_cache
 from jaxrl.signals.signal import Signal
 from jaxrl.storage import run_folder
-from jaxrl.storage.checkpoints import Checkpoint, open_latest, saved_in, set_aside_newer
+from jaxrl.storage.checkpoints import Checkpoint, open_given, open_latest, saved_in, set_aside_newer
 from jaxrl.storage.policies import stored_spaces
 from jaxrl.training.resume import restore
 from jaxrl.training.run import ActiveRun, begin
@@ -60,6 +61,7 @@ def opened(
         if resume and source is None and (folder / run_folder.CONFIG_FILE).is_file():
             source = folder / run_folder.CONFIG_FILE
         config, env = config_and_env(source, env, overrides)
+        config = _following_earlier_runs(config, folder, resume)
         device = find_device(config.platform)
     cluster.refuse_differences("configs", flatten(to_data(config)))
     use_compilation_cache()
@@ -149,11 +151,18 @@ def how_to_go_on(command: str, request: Request, **objects: object) -> str:
     return f"To go on{where}:\n  jaxrl {command} --run-dir {shlex.quote(str(request.folder))} --resume"
 
 
+def _following_earlier_runs(config: Config, folder: Path, resume: bool) -> Config:
+    with suppress(ConfigError):  # giving a config is the way past a damaged one; `init_from` is checked later
+        if resume and run_folder.holds_run(folder):
+            return as_trained(config, stored_config(folder / run_folder.CONFIG_FILE))
+        if config.init_from:
+            earlier = open_given(Path(config.init_from).expanduser()).run_dir
+            return with_network_of(config, stored_config(earlier / run_folder.CONFIG_FILE))
+    return config
+
+
 def _with_sizes(request: Request, worlds: JaxWorlds, devices: list[Any], runs: int) -> Config:
-    config, stored = request.config, request.folder / run_folder.CONFIG_FILE
-    if stored.is_file():
-        with suppress(ConfigError):  # giving a config is the way past a damaged one
-            return config if gives_a_size(config) else sized_as(config, load_config(stored))
+    config = request.config
     megabytes = -cluster.largest_of_all([-(memory_of(find_device(config.platform)) >> 20)])[0]  # the least of all
     config = sized(config, worlds, devices, (megabytes << 20) // runs)
     if config is not request.config:

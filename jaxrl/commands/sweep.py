@@ -8,11 +8,11 @@ from typing import Any
 
 from jaxrl.commands import grid as grids
 from jaxrl.commands.extensions import instances, refuse_to_drop_signals
-from jaxrl.commands.sizing import sized_as
 from jaxrl.commands.start import Request, how_to_go_on, last_checkpoint, open_run, open_trainer, opened
 from jaxrl.commands.train import Run
 from jaxrl.config.load import ConfigSource
 from jaxrl.config.schema import Config
+from jaxrl.config.stored import as_trained
 from jaxrl.envs.registry import config_and_env
 from jaxrl.errors import ConfigError, Interrupted, JaxrlError
 from jaxrl.reporting.display import say
@@ -48,6 +48,7 @@ def sweep(
     """
     if cluster.process_count() > 1:
         raise ConfigError("A sweep has one process. Start one on each machine, each with its own seed.")
+    overrides["signals.auto"] = False  # one member cannot change the program of all
     users_hooks, users_signals = instances(Hook, hooks), instances(Signal, signals)
     with opened(config, env, run_dir, resume, overrides, kind="-sweep") as request:
         if saved_in(request.folder):
@@ -60,7 +61,7 @@ def sweep(
             for name, (_, settings) in members.items():
                 folder = stack.enter_context(run_folder.hold(request.folder / name))
                 refuse_to_drop_signals(checkpoint := last_checkpoint(folder), signals)
-                variant = trainer.variant(sized_as(settings, trainer.setup.config))
+                variant = trainer.variant(as_trained(settings, trainer.setup.config))
                 folders[open_run(variant, checkpoint, partial(_say_of, name))] = folder
             run_folder.write_config(request.folder, trainer.setup.config)
             grids.write_plan(request.folder, seeds, grid)

@@ -47,6 +47,8 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     changes = _pin_files(_nest(overrides or {}), folders[::-1])
     if isinstance(changes.get("self_play"), Mapping):  # as in a file, any of its keys turns it on
         changes["self_play"] = {"enabled": True, **changes["self_play"]}
+    if isinstance(changes.get("signals"), Mapping) and changes["signals"]:  # and any of these turns `auto` off
+        changes["signals"] = {"auto": False, **changes["signals"]}
     changed = flatten(changes)
     for key in changed:
         origins.pop(tuple(key.split(".")), None)

@@ -11,6 +11,7 @@ from jaxrl.config.unity import UNITY, UnityConfig
 from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, Whole, Word, flatten
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
+NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
 
 def _mapping(value: Any) -> Any:
@@ -116,6 +117,9 @@ class NetworkConfig(Section):
 class PPOConfig(Section):
     rollout_length: Count = 64
     """Ticks of every world between updates."""
+    stagger: bool = True
+    """Bring worlds [out of step](learning.md#worlds-in-step) if all their episodes have one length, above
+    `rollout_length` and 100 ticks."""
     sequence_length: Count = 16
     """Decisions in a packed row, which is how far gradients flow back through the memory. The memory
     itself lasts for the whole life."""
@@ -134,6 +138,14 @@ class PPOConfig(Section):
     """The discount, per decision."""
     gae_lambda: Fraction = 0.95
     """How far advantages trust real rewards (1) over the critic (0)."""
+    advantage_floor: NonNegative = 0.25
+    """Advantages are divided by their spread, but by no less than this many spreads of the returns, so that the
+    critic's noise is not taken for a lesson."""
+    robust_moments: bool = True
+    """Let the moments of the returns forget, and [limit](learning.md#scales) what one wild reward or observation
+    does to learning."""
+    bound_actions: bool = True
+    """Keep the mean of a continuous action near its Box, and its spread within the Box's width."""
     clip: Positive = 0.2
     """How far an action's probability ratio may move from 1 before its gradient stops."""
     clip_schedule: Schedule = "constant"
@@ -157,6 +169,42 @@ class PPOConfig(Section):
     with no clean update between them."""
 
 
+class IntrinsicConfig(Section):
+    strength: NonNegative = 0.01
+    """What a decision earns that leads to twice the usual novelty, in spreads of the world's own returns."""
+    gamma: Fraction = 0.99
+    """The discount of this bonus, per decision."""
+    steps: Count | None = None
+    """`strength` falls linearly, to zero at this many decisions. With `null` it stays."""
+
+    def strength_at(self, decisions: int) -> float:
+        return self.strength * max(1 - decisions / self.steps, 0) if self.steps else self.strength
+
+
+def _switch(value: Any) -> Any:
+    return {} if value is True else None if value is False else value
+
+
+class SignalsConfig(Section):
+    auto: bool = True
+    """Turn on `rnd` during the run, if the world's rewards [lead nowhere](learning.md#exploration). It is off where
+    any other signal is given, and in sweeps."""
+    rnd: Annotated[IntrinsicConfig | None, BeforeValidator(_switch)] = None
+    """A [bonus](learning.md#exploration) for observations unlike those seen so far. `true` turns it on, as does
+    setting any of its keys."""
+    curiosity: Annotated[IntrinsicConfig | None, BeforeValidator(_switch)] = None
+    """The same for actions whose effect was not foreseen."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_choice_ends_auto(cls, value: Any) -> Any:
+        return {"auto": False} | value if isinstance(value, dict) and value else value
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, settings in self if isinstance(settings, IntrinsicConfig)]
+
+
 class GroupConfig(Section):
     agents: Patterns = []
     """For a world with named agents: the id patterns of this group's, such as `archer_*`. Agents that
@@ -166,8 +214,8 @@ class GroupConfig(Section):
     network: Annotated[dict[str, Any], Named] = {}
     """`network` keys that differ for this group."""
     ppo: Annotated[dict[str, Any], Named] = {}
-    """`ppo` keys that differ for this group, except `rollout_length`. Groups in one team share `gamma` and
-    `gae_lambda`."""
+    """`ppo` keys that differ for this group, except `rollout_length` and `stagger`. Groups in one team share `gamma`
+    and `gae_lambda`."""
 
 
 class SelfPlayConfig(Section):
@@ -227,6 +275,7 @@ class Config(Section):
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
+    signals: SignalsConfig = SignalsConfig()
     groups: Annotated[dict[str, GroupConfig], Named] = {}
     self_play: SelfPlayConfig = SelfPlayConfig(enabled=False)
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -250,6 +299,10 @@ class Config(Section):
 
     def with_env(self, **changes: Any) -> Self:
         return self.model_copy(update={"env": self.env.model_copy(update=changes)})
+
+    def unstaggered(self) -> Self:
+        """For worlds that are played and not learnt from."""
+        return self.model_copy(update={"ppo": self.ppo.model_copy(update={"stagger": False})})
 
     def for_group(self, name: str) -> Self:
         """This config with the group's own `network` and `ppo` keys in force."""

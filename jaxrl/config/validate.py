@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxrl.config.lessons import Lesson
-from jaxrl.config.schema import Config, GroupConfig
+from jaxrl.config.schema import Config, GroupConfig, IntrinsicConfig
 from jaxrl.config.section import Section
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
@@ -30,9 +30,9 @@ def validate(data: Mapping[str, Any], origins: Mapping[KeyPath, str]) -> Config:
         for name, group in config.groups.items():
             prefix = ("groups", name)
             config.for_group(name)
-            if "rollout_length" in group.ppo:
-                origin = where((*prefix, "ppo", "rollout_length"), origins)
-                raise ConfigError(f"{origin}all groups share one rollout, so set ppo.rollout_length at the top.")
+            for key in group.ppo.keys() & {"rollout_length", "stagger"}:
+                origin = where((*prefix, "ppo", key), origins)
+                raise ConfigError(f"{origin}all groups share one rollout, so set ppo.{key} at the top.")
     except ValidationError as error:
         raise explained(error, prefix, origins, _suggest_key) from None
     config._origins.update(origins)
@@ -88,6 +88,8 @@ def _suggest_key(path: KeyPath) -> str:
     """The nearest key in the same section, unless the very key belongs in another."""
     if path[:2] == ("env", "params"):
         return suggest(path[-1], Lesson.model_fields)
+    if path[0] == "signals" and len(path) > 2:
+        return suggest(path[-1], IntrinsicConfig.model_fields)
     if path[-1] in _ELSEWHERE:
         return f"Did you mean '{_ELSEWHERE[path[-1]]}'?"
     sections = {name: type(value) for name, value in Config() if isinstance(value, Section)}

@@ -54,7 +54,7 @@ def replaying(
     checkpoint, arrays = read_policies(run_dir, best)
     # A run trained on a GPU must still open on a laptop.
     config, env = config_and_env(checkpoint.run_dir / CONFIG_FILE, env, {"platform": "auto", **overrides})
-    config = config.with_env(
+    config = config.unstaggered().with_env(
         max_episode_ticks=config.env.max_episode_ticks or TICK_CAP,
         num_envs=min(config.env.num_envs, most_worlds),
         workers=config.env.workers if most_worlds > 1 else 0,

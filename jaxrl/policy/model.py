@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, struct
 
 from jaxrl.arrays.moments import Moments
@@ -22,6 +23,8 @@ from jaxrl.slots.spec import GroupSpec, WorldSpec
 
 Params = dict[str, Any]  # nested dicts of arrays
 Mates = Mapping[str, tuple[int, int]]
+_BOX_WIDTH = 2.0
+_OPEN_WIDTHS = 100  # as wide as an action with no bounds may spread
 
 
 class Weights(struct.PyTreeNode):
@@ -86,9 +89,7 @@ class Model:
     def apply_with_features(
         self, weights: Weights, obs: Obs, mask: jax.Array, memory: MemoryState, reload: jax.Array | None
     ) -> tuple[Distribution, jax.Array, MemoryState, jax.Array]:
-        distribution, values, memory, features = self.network(weights)(
-            self._prepare(weights, obs), mask, memory, reload
-        )
+        distribution, values, memory, features = self.network(weights)(self.prepare(weights, obs), mask, memory, reload)
         return distribution, to_reward_units(values, weights.value_moments), memory, features
 
     def apply_actor(
@@ -96,10 +97,16 @@ class Model:
     ) -> tuple[Distribution, jax.Array]:
         """The step without the critic, and so without its inputs or its memory."""
         network = self.network(weights)
-        memory, features = network.tower(self._prepare(weights, obs), memory, None)
+        memory, features = network.tower(self.prepare(weights, obs), memory, None)
         return network.decide(features, mask), memory
 
-    def _prepare(self, weights: Weights, obs: Obs) -> Obs:
+    def with_bounded_spread(self, params: Params) -> Params:
+        """A spread that is wider than the Box explores no more, while the entropy bonus would go on widening it."""
+        widest = np.log(max(_BOX_WIDTH, self.config.initial_std))
+        limit = np.where(self.group.actions.is_bounded(), widest, widest + np.log(_OPEN_WIDTHS)).astype(np.float32)
+        return params | {"log_std": jnp.minimum(params["log_std"], limit)}
+
+    def prepare(self, weights: Weights, obs: Obs) -> Obs:
         moments = weights.obs_moments
         return {name: part.prepare(obs[name], moments.get(name)) for name, part in self.inputs.items() if name in obs}
 

@@ -14,12 +14,14 @@ class Hyper(struct.PyTreeNode):
     learning_rate: chex.Numeric
     gamma: chex.Numeric
     gae_lambda: chex.Numeric
+    advantage_floor: chex.Numeric
     clip: chex.Numeric
     entropy_coef: chex.Numeric
     value_coef: chex.Numeric
     adam_epsilon: chex.Numeric
     max_grad_norm: chex.Numeric
     target_kl: chex.Numeric
+    strengths: dict[str, chex.Numeric]  # of the exploration bonuses
 
     @classmethod
     def at(cls, progress: float, config: PPOConfig) -> Self:
@@ -32,6 +34,7 @@ class Hyper(struct.PyTreeNode):
             "learning_rate": config.learning_rate * _remaining(config.learning_rate_schedule, progress),
             "gamma": config.gamma,
             "gae_lambda": config.gae_lambda,
+            "advantage_floor": config.advantage_floor,
             "clip": final_clip + (config.clip - final_clip) * _remaining(config.clip_schedule, progress),
             "entropy_coef": config.entropy_coef * _remaining(config.entropy_coef_schedule, progress),
             "value_coef": config.value_coef,
@@ -39,7 +42,7 @@ class Hyper(struct.PyTreeNode):
             "max_grad_norm": config.max_grad_norm or math.inf,
             "target_kl": config.target_kl or math.inf,
         }
-        return cls(**{name: np.float32(value) for name, value in values.items()})
+        return cls(**{name: np.float32(value) for name, value in values.items()}, strengths={})
 
 
 def _remaining(schedule: str, progress: float) -> float:

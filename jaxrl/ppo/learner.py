@@ -10,7 +10,8 @@ from flax import struct
 from jaxrl.config.schema import PPOConfig
 from jaxrl.policy.model import Model, Weights
 from jaxrl.ppo.optimizer import OptimizerState, init_optimizer
-from jaxrl.signals.calls import Signals, States, defines, init_state, trained_part
+from jaxrl.signals.calls import Signals, States, has_loss, init_state, trained_part
+from jaxrl.signals.intrinsic import Intrinsic
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class GroupSetup:
 
     @property
     def with_loss(self) -> Signals:
-        return {name: signal for name, signal in self.signals.items() if defines(signal, "loss")}
+        return {name: signal for name, signal in self.signals.items() if has_loss(signal)}
+
+    @property
+    def intrinsic(self) -> dict[str, Intrinsic]:
+        return {name: signal for name, signal in self.signals.items() if isinstance(signal, Intrinsic)}
 
 
 class SignalState(struct.PyTreeNode):

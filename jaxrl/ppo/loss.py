@@ -14,8 +14,12 @@ from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup
 from jaxrl.rollout.trajectory import Decision
 from jaxrl.signals import calls
+from jaxrl.signals.intrinsic import Intrinsic
 from jaxrl.signals.signal import PolicyOutputs, Transitions
 from jaxrl.signals.transitions import without_padding
+
+# Far outside its Box, all of a mean's samples are clipped to one action, and nothing would lead it back.
+_MEAN_LIMIT, _BOUNDS_COEF = 1.1, 0.1
 
 
 class Batch(struct.PyTreeNode):
@@ -27,6 +31,7 @@ class Batch(struct.PyTreeNode):
     valid: jax.Array
     reload: jax.Array
     transitions: Transitions | None = None  # the same decisions in one row, if a signal has a loss
+    intrinsic_targets: dict[str, jax.Array] = struct.field(default_factory=dict)
 
 
 class LossSums(struct.PyTreeNode):
@@ -70,15 +75,22 @@ def ppo_loss(
         entropy=distribution.entropy(),
         approx_kl=ratio - 1 - log_ratio,
         clip_fraction=ratio != clipped,
-        signals=_signal_losses(setup, states, batch, (distribution, value, features)),
+        signals=_signal_losses(setup, weights, states, batch, (distribution, value, features)),
     )
     sums = sum_each(jax.tree.map(lambda term: jnp.where(batch.valid, term, 0).astype(jnp.float32), terms))
     loss = sums.policy_loss + hyper.value_coef * sums.value_loss - hyper.entropy_coef * sums.entropy
+    if setup.ppo.bound_actions and (bounded := setup.model.group.actions.is_bounded()).any():
+        beyond = jnp.where(batch.valid[..., None] & bounded, jnp.abs(distribution.mean) - _MEAN_LIMIT, 0)
+        loss += _BOUNDS_COEF * jnp.square(jax.nn.relu(beyond)).sum()
     return sum(sums.signals.values(), loss) / jnp.maximum(sums.count, 1), sums
 
 
 def _signal_losses(
-    setup: GroupSetup, states: calls.States, batch: Batch, outputs: tuple[Distribution, jax.Array, jax.Array]
+    setup: GroupSetup,
+    weights: Weights,
+    states: calls.States,
+    batch: Batch,
+    outputs: tuple[Distribution, jax.Array, jax.Array],
 ) -> dict[str, jax.Array]:
     if batch.transitions is None:
         return {}
@@ -92,7 +104,10 @@ def _signal_losses(
         distribution.entropy(),
         features.astype(jnp.float32),
     )
-    return {
-        name: calls.losses(signal, states[name], batch.transitions, policy).reshape(batch.valid.shape)
+    losses = {
+        name: signal.losses(states[name], weights, batch.transitions, batch.intrinsic_targets[name].ravel()[index])
+        if isinstance(signal, Intrinsic)
+        else calls.losses(signal, states[name], batch.transitions, policy)
         for name, signal in setup.with_loss.items()
     }
+    return {name: loss.reshape(batch.valid.shape) for name, loss in losses.items()}

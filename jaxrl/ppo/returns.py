@@ -14,7 +14,8 @@ from jaxrl.policy.model import Model
 from jaxrl.policy.network import OWN
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.team_credit import TeamOutlook, team_continuation, team_outlook
-from jaxrl.rollout.open_decisions import OpenDecisions, prepend, take_decisions
+from jaxrl.ppo.team_rounds import InRound, Rounds, count_rounds
+from jaxrl.rollout.open_decisions import OpenDecisions, append, prepend, take_decisions
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
 from jaxrl.signals.calls import Bonuses
 from jaxrl.slots.events import WorldOutcome
@@ -28,11 +29,13 @@ class Carry(struct.PyTreeNode):
 
     open: dict[str, OpenDecisions]
     team_estimate: jax.Array  # [world, team]
+    in_round: Rounds
 
     @classmethod
     def empty(cls, models: Mapping[str, Model], worlds: int, num_teams: int) -> Self:
         held = {name: OpenDecisions.none(model, worlds) for name, model in models.items()}
-        return cls(held, jnp.zeros((worlds, num_teams), jnp.float32))
+        in_round = {name: InRound.none(worlds, model.group.capacity) for name, model in models.items()}
+        return cls(held, jnp.zeros((worlds, num_teams), jnp.float32), in_round)
 
 
 class Returns(struct.PyTreeNode):
@@ -53,14 +56,15 @@ class Returns(struct.PyTreeNode):
 def all_returns(
     trajectory: Trajectory, carry: Carry, hypers: Mapping[str, Hyper], bonuses: Mapping[str, Bonuses] | None = None
 ) -> tuple[dict[str, Returns], Carry]:
-    outlook = team_outlook(trajectory, carry.open, carry.team_estimate)
+    opens, in_round = count_rounds(trajectory.groups, carry.in_round, carry.team_estimate.shape[-1])
+    outlook = team_outlook(trajectory, carry.open, carry.team_estimate, opens)
     returns, held = {}, {}
     for name, group in trajectory.groups.items():
         extra = (bonuses or {}).get(name, {})
         returns[name], held[name] = lambda_returns(
             group, carry.open[name], trajectory.world, outlook, hypers[name], extra
         )
-    return returns, Carry(held, outlook.estimate[-1])
+    return returns, Carry(held, outlook.estimate[-1], in_round)
 
 
 def lambda_returns(
@@ -77,7 +81,8 @@ def lambda_returns(
     life's next decision, plus
         γ · ((1 - λ) · value' + λ · target')   of that next decision,
         γ · value'                             if that one is itself still open, or opens the next rollout,
-    or, where the return stops first, the tail that `_ticks` has added to the last reward.
+    or, where the return stops first, the tail that `_ticks` has added to the last reward. For the team's head, γ
+    comes with each of the team's rounds instead of each decision.
     """
     chex.assert_equal_shape([group.trained, group.presence.acting, group.outcome.reward, group.outcome.ended])
     chex.assert_shape([group.decision.choice.value, group.final_value], (*group.trained.shape, 2))
@@ -92,26 +97,32 @@ def lambda_returns(
         chex.assert_equal_shape([bonus, decided])
         reward = reward.at[..., OWN].add(bonus)
 
+    # Row t + 1 is tick t. What follows a row is discounted if the next has a decision, or opens a round.
+    team = append(group.presence.team, group.next_presence.team)
+    opens = of_own_team(append(outlook.opens, outlook.next_opens[-1]), team)
+    rounds = opens.astype(jnp.float32).at[0].add(carried.rounds)
+    steps = jnp.stack([append(group.presence.acting, group.next_presence.acting), rounds], axis=-1)
+
     def back(later: _Arrays, now: _Arrays) -> tuple[_Arrays, _Arrays]:
-        (future, stopped, settled), (reward, stops, decided, ended, value) = later, now
-        earned = reward + jnp.where(stops, 0, future)
+        (future, stopped, settled), (reward, discount, stops, decided, ended, value) = later, now
+        earned = reward + jnp.where(stops, 0, discount * future)
         stopped, settled = stopped | stops, settled | ended
         mixed = where_slots(settled, (1 - hyper.gae_lambda) * value + hyper.gae_lambda * earned, value)
-        earlier = where_slots(decided, hyper.gamma * mixed, earned), stopped, settled | decided
-        return earlier, (earned, stopped, settled)
+        return (where_slots(decided, mixed, earned), stopped, settled | decided), (earned, stopped, settled)
 
-    end: _Arrays = (hyper.gamma * group.next_value, jnp.zeros_like(carried.stopped), group.next_presence.acting)
-    rows = (reward, prepend(carried.stopped, stops), decided, ended, value)
+    end: _Arrays = (group.next_value, jnp.zeros_like(carried.stopped), group.next_presence.acting)
+    rows = (reward, hyper.gamma**steps, prepend(carried.stopped, stops), decided, ended, value)
     _, (target, stopped, settled) = short_scan(back, end, rows, reverse=True)
 
     still_open = decided & ~settled
-    held = still_open.any(0)
-    index = still_open.argmax(0) * held.size + jnp.arange(held.size).reshape(held.shape)
+    held, row = still_open.any(0), still_open.argmax(0)
+    index = row * held.size + jnp.arange(held.size).reshape(held.shape)
     kept = OpenDecisions(
         held=held,
         trained=trained.ravel()[index],
         decision=take_decisions(carried.decision, group.decision, index),
         earned=target.reshape(-1, 2)[index],
+        rounds=jnp.where(jnp.arange(len(decided) - 1)[:, None, None] >= row, rounds[:-1], 0).sum(0),
         stopped=stopped.reshape(-1, 2)[index],
     )
     return Returns(decided, decided & trained & settled, ended, value, target), where_slots(held, kept, 0)
@@ -129,5 +140,8 @@ def _ticks(
     stops = jnp.stack([outcome.ended, outcome.ended | of_own_team(world.team_done, team)], axis=-1)
     reward = jnp.stack([outcome.reward, of_own_team(world.team_reward, team)], axis=-1)
     after_death = jnp.stack([jnp.zeros_like(outcome.reward), of_own_team(continuation, team)], axis=-1)
-    tail = where_slots(outcome.truncated, gamma * group.final_value, after_death)
+    # A team that has truly ended has nothing more to earn, not even for a member that was cut short.
+    goes_on = of_own_team(world.team_cut | ~world.team_done, team)
+    is_cut = jnp.stack([outcome.truncated, outcome.truncated & goes_on], axis=-1)
+    tail = jnp.where(is_cut, gamma * group.final_value, after_death)
     return where_slots(group.presence.alive, (reward + jnp.where(stops, tail, 0), stops), 0)

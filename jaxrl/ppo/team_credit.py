@@ -11,12 +11,10 @@ from flax import struct
 from jaxrl.arrays.loops import short_scan
 from jaxrl.policy.network import TEAM
 from jaxrl.ppo.hyper import Hyper
-from jaxrl.rollout.open_decisions import OpenDecisions
+from jaxrl.rollout.open_decisions import OpenDecisions, append, prepend
 from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
 from jaxrl.slots.events import WorldOutcome
 from jaxrl.slots.lifecycle import team_sum
-
-_Arrays = tuple[jax.Array, ...]
 
 
 class TeamOutlook(struct.PyTreeNode):
@@ -24,25 +22,23 @@ class TeamOutlook(struct.PyTreeNode):
 
     estimate: jax.Array  # the mean of the living members' latest team values; the last one, while there are none
     next_estimate: jax.Array  # the same, one tick later
-    next_decides: jax.Array  # a member decides on the next tick
+    opens: jax.Array  # a round opens on this tick
+    next_opens: jax.Array
     final_value: jax.Array  # what is bootstrapped if the team's episode ends here
 
 
-def team_outlook(trajectory: Trajectory, carried: dict[str, OpenDecisions], last_estimate: jax.Array) -> TeamOutlook:
-    """`last_estimate` is `[world, team]`: the last row of the previous rollout's `estimate`."""
+def team_outlook(
+    trajectory: Trajectory, carried: dict[str, OpenDecisions], last_estimate: jax.Array, opens: jax.Array
+) -> TeamOutlook:
+    """`last_estimate` is the last row of the previous rollout's `estimate`, and `opens` is from `count_rounds`."""
     num_teams = last_estimate.shape[-1]
     per_group = [_member_sums(group, carried[name], num_teams) for name, group in trajectory.groups.items()]
-    total, members, deciding, final_total, truncated = jax.tree.map(lambda *parts: sum(parts), *per_group)
-
-    def hold(last: jax.Array, now: _Arrays) -> tuple[jax.Array, jax.Array]:
-        total, members = now
-        estimate = jnp.where(members > 0, total / jnp.maximum(members, 1), last)
-        return estimate, estimate
-
-    _, estimate = short_scan(hold, last_estimate, (total, members))
-    none_left = jnp.where(trajectory.world.team_cut, estimate[:-1], 0)
-    final_value = jnp.where(truncated > 0, final_total / jnp.maximum(truncated, 1), none_left)
-    return TeamOutlook(estimate[:-1], estimate[1:], deciding[1:] > 0, final_value)
+    total, members, final_total, truncated = jax.tree.map(lambda *parts: sum(parts), *per_group)
+    means = prepend(last_estimate, total / jnp.maximum(members, 1))
+    estimate = jnp.take_along_axis(means, _latest(members > 0), axis=0, mode="clip")
+    if_cut = jnp.where(truncated > 0, final_total / jnp.maximum(truncated, 1), estimate[:-1])
+    final_value = jnp.where(trajectory.world.team_cut, if_cut, 0)
+    return TeamOutlook(estimate[:-1], estimate[1:], opens[:-1], opens[1:], final_value)
 
 
 def team_continuation(outlook: TeamOutlook, world: WorldOutcome, hyper: Hyper) -> jax.Array:
@@ -50,7 +46,7 @@ def team_continuation(outlook: TeamOutlook, world: WorldOutcome, hyper: Hyper) -
 
     With G[t] = reward[t] + continuation[t], the continuation is
         γ · final_value[t]                           if the team's episode ends on tick t,
-        γ · ((1 - λ) · estimate[t+1] + λ · G[t+1])   if a member decides on tick t + 1,
+        γ · ((1 - λ) · estimate[t+1] + λ · G[t+1])   if a round opens on tick t + 1,
         G[t+1]                                       otherwise,
     and γ · estimate after the rollout's last tick.
     """
@@ -58,33 +54,30 @@ def team_continuation(outlook: TeamOutlook, world: WorldOutcome, hyper: Hyper) -
     def back(later: jax.Array, now: tuple[TeamOutlook, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         outlook, reward, done = now
         mixed = hyper.gamma * ((1 - hyper.gae_lambda) * outlook.next_estimate + hyper.gae_lambda * later)
-        continuation = jnp.where(done, hyper.gamma * outlook.final_value, jnp.where(outlook.next_decides, mixed, later))
+        continuation = jnp.where(done, hyper.gamma * outlook.final_value, jnp.where(outlook.next_opens, mixed, later))
         return reward + continuation, continuation
 
-    outlook = outlook.replace(next_decides=outlook.next_decides.at[-1].set(True))
+    outlook = outlook.replace(next_opens=outlook.next_opens.at[-1].set(True))
     ticks = (outlook, world.team_reward, world.team_done)
     return short_scan(back, outlook.next_estimate[-1], ticks, reverse=True)[1]
 
 
 def _member_sums(group: GroupTrajectory, carried: OpenDecisions, num_teams: int) -> tuple[jax.Array, ...]:
-    """One group's share of each team's sums. The first three have an extra row, for the next rollout's start."""
-
-    def append(rows: jax.Array, row: jax.Array) -> jax.Array:
-        return jnp.concatenate([rows, row[None]])
-
-    def track(state: _Arrays, now: _Arrays) -> tuple[_Arrays, _Arrays]:
-        (latest, known), (acting, value, ended) = state, now
-        latest, known = jnp.where(acting, value, latest), known | acting
-        return (latest, known & ~ended), (jnp.where(known, latest, 0), known)
-
+    """One group's share of each team's sums. The first two have an extra row, for the next rollout's start."""
     acting = append(group.presence.acting, group.next_presence.acting)
     team = append(group.presence.team, group.next_presence.team)
-    value = append(group.decision.choice.value, group.next_value)[..., TEAM]
-    ended = append(group.outcome.ended, jnp.zeros_like(carried.held))
-    start: _Arrays = (carried.decision.choice.value[..., TEAM], carried.held)
-    _, (latest, known) = short_scan(track, start, (acting, value, ended))
+    value = prepend(carried.decision.choice.value, append(group.decision.choice.value, group.next_value))[..., TEAM]
+    # The latest event in a slot is a decision, whose value is then known, or the end of a life.
+    row = _latest(acting | prepend(jnp.zeros_like(carried.held), group.outcome.ended))
+    known = jnp.take_along_axis(prepend(carried.held, acting), row, axis=0, mode="clip")
+    latest = jnp.where(known, jnp.take_along_axis(value, row, axis=0, mode="clip"), 0)
     final = (group.final_value[..., TEAM], group.outcome.truncated)
     return (
-        *(team_sum(part, team, num_teams) for part in (latest, known, acting)),
+        *(team_sum(part, team, num_teams) for part in (latest, known)),
         *(team_sum(part, group.presence.team, num_teams) for part in final),
     )
+
+
+def _latest(flags: jax.Array) -> jax.Array:
+    """`[time, world, any]`: the last tick so far on which a flag was set, counted from 1, or 0 if there is none."""
+    return jax.lax.cummax(jnp.where(flags, jnp.arange(1, len(flags) + 1)[:, None, None], 0))

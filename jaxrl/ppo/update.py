@@ -1,6 +1,6 @@
 """One group's update: epochs of minibatches over its packed rows, and its running statistics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +8,24 @@ import optax
 from flax import struct
 
 from jaxrl.arrays.loops import at_most, wide_while
-from jaxrl.arrays.moments import Moments
-from jaxrl.arrays.packed import chunk_size, fold_flagged, merge_axes, take
-from jaxrl.policy.model import Model, Params, with_value_moments
+from jaxrl.arrays.packed import merge_axes
+from jaxrl.policy.model import Params, with_value_moments
+from jaxrl.policy.normalize import value_scale
 from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.intrinsic_returns import IntrinsicReturns
 from jaxrl.ppo.learner import GroupSetup, Learner, SignalState
 from jaxrl.ppo.loss import Batch, LossSums, ppo_loss
 from jaxrl.ppo.optimizer import apply_gradients
 from jaxrl.ppo.packing import PackedRows, minibatch, minibatch_count, shuffle
 from jaxrl.ppo.returns import Returns
+from jaxrl.ppo.statistics import next_obs_moments, next_value_moments, standardize, without_outliers
 from jaxrl.rollout.open_decisions import OpenDecisions, take_decisions
 from jaxrl.rollout.trajectory import GroupTrajectory
 from jaxrl.runtime import collectives
-from jaxrl.runtime.backend import backend
 from jaxrl.signals.calls import trained_part, with_trained_part
 from jaxrl.signals.transitions import Experience
 
 KL_MARGIN = 1.5
-_MOST_FLOATS = 1 << 25  # of observations at once: images are four times larger as floats than in the buffer
 
 
 class StepSums(struct.PyTreeNode):
@@ -46,38 +46,37 @@ def update(
     group: GroupTrajectory,
     carried: OpenDecisions,
     returns: Returns,
+    intrinsic: Mapping[str, IntrinsicReturns],
     rows: PackedRows,
     hyper: Hyper,
     key: jax.Array,
 ) -> tuple[Learner, StepSums]:
     """With no ready decision, the weights and the optimiser stay exactly as they are."""
     model, weights = setup.model, learner.weights
+    if setup.ppo.robust_moments:
+        returns = without_outliers(returns, weights.value_moments)
+    least_spread: jax.typing.ArrayLike = 0
     if model.config.normalize_values:
-        targets = Moments.of(returns.target, returns.ready).pooled()
-        weights = with_value_moments(weights, weights.value_moments.merge(targets))
-    advantage, target = standardize(returns.advantage, returns.ready).ravel(), merge_axes(returns.target, 3)
+        weights = with_value_moments(weights, next_value_moments(weights.value_moments, returns, setup.ppo))
+        least_spread = hyper.advantage_floor * value_scale(weights.value_moments).max()
+    bonus = value_scale(weights.value_moments).max() * sum(part.advantage for part in intrinsic.values())
+    advantage = standardize(returns.advantage + bonus, returns.ready, least_spread).ravel()
+    target = merge_axes(returns.target, 3)
     experience = Experience(model.group, group, carried) if setup.with_loss else None
 
     def gather(part: PackedRows) -> Batch:
         index, valid = part.index, part.valid
         decision = take_decisions(carried.decision, group.decision, index)
         transitions = experience.take(index.ravel(), valid.ravel()) if experience else None
-        return Batch(decision, jnp.where(valid, advantage[index], 0), target[index], valid, part.reload, transitions)
+        batch = Batch(decision, jnp.where(valid, advantage[index], 0), target[index], valid, part.reload, transitions)
+        return batch.replace(intrinsic_targets={name: own.target.ravel()[index] for name, own in intrinsic.items()})
 
     most = setup.ppo.epochs * -(-group.trained.size * collectives.device_count() // setup.ppo.minibatch_size)
     with jax.named_scope("gradient_steps"), at_most(most):
         learner, sums = _run_epochs(setup, learner.replace(weights=weights), rows, gather, hyper, key)
     # Only now: the replay has to see observations scaled as they were when acting.
-    weights = learner.weights.replace(obs_moments=_observe(model, learner.weights.obs_moments, group))
+    weights = learner.weights.replace(obs_moments=next_obs_moments(model, weights.obs_moments, group, setup.ppo))
     return learner.replace(weights=weights), sums
-
-
-def standardize(advantage: jax.Array, ready: jax.Array) -> jax.Array:
-    """Over the whole rollout, so that a minibatch of one or two decisions is no special case."""
-    moments = Moments.of(advantage, ready).pooled()
-    spread = jnp.sqrt(moments.variance)
-    # An overflowed spread would turn every advantage into a quiet 0; a NaN gets the steps skipped and counted.
-    return (advantage - moments.mean) / jnp.where(jnp.isfinite(spread), spread + 1e-8, jnp.nan)
 
 
 def _run_epochs(
@@ -133,6 +132,8 @@ def gradient_step(
         weights.params, learner.optimizer, grads[0], hyper, wanted & finite, roles
     )
     finite &= jnp.isfinite(norm)
+    if setup.ppo.bound_actions:
+        params = setup.model.with_bounded_spread(params)
     for name in filter(of_signals.get, of_signals):
         rate = setup.signals[name].learning_rate
         settings = hyper if rate is None else hyper.replace(learning_rate=rate)
@@ -147,22 +148,3 @@ def gradient_step(
         skipped=(wanted & ~finite).astype(jnp.float32),
     )
     return Learner(weights.replace(params=params), optimizer, signals), report, drifted
-
-
-def _observe(model: Model, moments: dict[str, Moments], group: GroupTrajectory) -> dict[str, Moments]:
-    """Merge in the observations of this rollout's trained decisions."""
-    flags = group.trained.ravel()
-    obs = merge_axes({name: group.decision.obs[name] for name in moments}, 3)
-
-    def merge(moments: dict[str, Moments], index: jax.Array) -> dict[str, Moments]:
-        seen = {name: model.inputs[name].observe(take(obs[name], index), index < flags.size) for name in moments}
-        return {name: moments[name].merge(seen[name]) for name in moments}
-
-    fits = _MOST_FLOATS // max(sum(part.size // flags.size for part in obs.values()), 1) + 1
-    unweighted = {name: part.replace(count=jnp.zeros_like(part.count)) for name, part in moments.items()}
-    if backend().is_accelerator and flags.size <= fits:  # one pass over all costs less than a loop's waits
-        new = {name: model.inputs[name].observe(obs[name], flags) for name in moments}
-        new = {name: unweighted[name].merge(new[name]) for name in moments}
-    else:
-        new = fold_flagged(merge, unweighted, flags, min(chunk_size(flags.size, smallest_on_cpu=1024), fits))
-    return {name: moments[name].merge(new[name].pooled()) for name in moments}

@@ -55,6 +55,10 @@ class Collector(ABC):
     def worlds_a_device(self) -> int:
         return self.layout.each if self.layout.size > 1 else self.worlds.count
 
+    def keep_next_obs(self) -> None:
+        """From the next rollout on."""
+        self.keeps_next_obs = True
+
     def open(self, stream: Sequence[int], conditions: Conditions) -> None:  # noqa: B027
         """Begin new episodes, with seeds drawn from `stream`."""
 

@@ -34,6 +34,11 @@ class HostCollector(Collector):
     _stored: dict[str, Stored]
     _matchups: Matchup | None = None  # [1 + time, world]; those still to come are only candidates
 
+    def keep_next_obs(self) -> None:
+        super().keep_next_obs()
+        self._record = Record(self.length, keeps_final_obs=True)
+        self._record.fit(self.worlds.exchange)
+
     def open(self, stream: Sequence[int], conditions: Conditions) -> None:
         self._set_lessons(conditions)
         self.worlds.start([*stream, *self._process])

@@ -19,6 +19,7 @@ class OpenDecisions(struct.PyTreeNode):
     trained: jax.Array
     decision: Decision
     earned: jax.Array  # [world, slot, 2] own and team reward since the decision
+    rounds: jax.Array  # [world, slot] of its team, that have opened since
     stopped: jax.Array  # [world, slot, 2] that return is complete: the team's episode ended meanwhile
 
     @classmethod
@@ -29,12 +30,17 @@ class OpenDecisions(struct.PyTreeNode):
             trained=jnp.zeros(batch, bool),
             decision=Decision.zeros(model, batch),
             earned=jnp.zeros((*batch, 2), jnp.float32),
+            rounds=jnp.zeros(batch, jnp.float32),
             stopped=jnp.zeros((*batch, 2), bool),
         )
 
 
 def prepend(row: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.concatenate([row[None], rows])
+
+
+def append(rows: jax.Array, row: jax.Array) -> jax.Array:
+    return jnp.concatenate([rows, row[None]])
 
 
 def take_decisions(carried: Decision, rollout: Decision, index: jax.Array) -> Decision:

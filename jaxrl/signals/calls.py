@@ -2,7 +2,8 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import chex
@@ -14,6 +15,7 @@ from jaxrl.errors import ConfigError, suggest, users_code, warn
 from jaxrl.rollout.open_decisions import OpenDecisions
 from jaxrl.rollout.trajectory import GroupTrajectory
 from jaxrl.runtime import collectives
+from jaxrl.signals.intrinsic import Intrinsic
 from jaxrl.signals.signal import PolicyOutputs, Signal, Transitions
 from jaxrl.signals.transitions import Experience
 from jaxrl.slots.spec import GroupSpec
@@ -33,9 +35,13 @@ def defines(signal: Signal, method: str) -> bool:
     return getattr(getattr(signal, method), "__func__", None) is not getattr(Signal, method)
 
 
-def check_signals(signals: Sequence[Signal], groups: Collection[str]) -> None:
-    """`groups` are those that learn, or may once they appear."""
-    for name, count in Counter(map(name_of, signals)).items():
+def has_loss(signal: Signal) -> bool:
+    return defines(signal, "loss") or isinstance(signal, Intrinsic)
+
+
+def check_signals(signals: Sequence[Signal], groups: Collection[str], built_in: Collection[str]) -> None:
+    """`groups` are those that learn, or may once they appear. `built_in` names the config's signals."""
+    for name, count in Counter([*map(name_of, signals), *built_in]).items():
         if count > 1:
             raise ConfigError(f"{count} signals are called {name}. Give each a `name` of its own.")
     for signal in signals:
@@ -59,7 +65,7 @@ def init_state(signal: Signal, key: jax.Array, group: GroupSpec) -> chex.ArrayTr
     state = _arrays(signal, "init", _call(signal, "init", key, group.observation_space, group.action_space))
     if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in trained_part(state)):
         raise ConfigError(f'{name_of(signal)}.init: "{PARAMS}" is trained by gradient, so it can hold only floats.')
-    if any(PARAMS in path for path in _layout(state)) and not (trained_part(state) and defines(signal, "loss")):
+    if any(PARAMS in path for path in _layout(state)) and not (trained_part(state) and has_loss(signal)):
         warn(
             f'{name_of(signal)} trains nothing of its state. That takes a loss, and a dict with "{PARAMS}" at its top.',
             _WARNED,
@@ -84,7 +90,21 @@ def add_rewards(
     experience = Experience(spec, group, carried)
     states = {name: _updated(signal, states[name], experience) for name, signal in signals.items()}
     paying = (name for name, signal in signals.items() if defines(signal, "reward"))
-    return states, {name: _rewards(signals[name], states[name], experience) for name in paying}
+    rewards = {name: partial(_per_decision, signals[name], "reward", states[name]) for name in paying}
+    return states, {name: over_ready(reward, experience) for name, reward in rewards.items()}
+
+
+def over_ready(
+    function: Callable[[Transitions], jax.Array], experience: Experience, shape: tuple[int, ...] = ()
+) -> jax.Array:
+    """`[1 + time, world, slot, *shape]`: `function` of the decisions that are ready, and 0 elsewhere."""
+    flags = experience.ready.ravel()
+
+    def fill(results: jax.Array, index: jax.Array) -> jax.Array:
+        return results.at[index].set(function(experience.take(index, index < flags.size)), mode="drop")
+
+    results = fold_flagged(fill, jnp.zeros((flags.size, *shape), jnp.float32), flags, _chunk(flags))
+    return results.reshape(*experience.ready.shape, *shape)
 
 
 def losses(signal: Signal, state: chex.ArrayTree, batch: Transitions, policy: PolicyOutputs) -> jax.Array:
@@ -109,18 +129,6 @@ def _updated(signal: Signal, state: chex.ArrayTree, experience: Experience) -> c
     if not defines(signal, "update"):
         return state
     return fold_flagged(update, state, flags, _chunk(flags), collectives.largest(flags.sum()))
-
-
-def _rewards(signal: Signal, state: chex.ArrayTree, experience: Experience) -> jax.Array:
-    flags = experience.ready.ravel()
-
-    def reward(rewards: jax.Array, index: jax.Array) -> jax.Array:
-        batch = experience.take(index, index < flags.size)
-        return rewards.at[index].set(_per_decision(signal, "reward", state, batch), mode="drop")
-
-    return fold_flagged(reward, jnp.zeros(flags.shape, jnp.float32), flags, _chunk(flags)).reshape(
-        experience.ready.shape
-    )
 
 
 def _groups_of(signal: Signal) -> set[str]:

@@ -27,6 +27,12 @@ class Experience:
         self._next_event = jnp.where(ended, now + 1, later)
         self.ready = decided & prepend(carried.trained, group.trained) & (self._next_event < never)
 
+    @property
+    def terminated(self) -> jax.Array:
+        """`[1 + time, world, slot]`: the life died before it could decide again."""
+        cut = jnp.take_along_axis(self._group.outcome.truncated, self._next_event // 2 - 1, axis=0, mode="clip")
+        return (self._next_event % 2 == 1) & ~cut
+
     def take(self, index: jax.Array, valid: jax.Array) -> Transitions:
         group, slots = self._group, self.ready[0].size
         assert group.final_obs is not None and group.next_obs is not None

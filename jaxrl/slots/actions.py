@@ -44,6 +44,21 @@ class ActionLayout:
         centre, radius = np.concatenate([np.zeros((2, 0), np.float32), *scales], axis=1)
         return centre, radius
 
+    def is_bounded(self) -> np.ndarray:
+        """For each continuous dimension: it has both bounds."""
+        return np.concatenate([np.zeros(0, bool), *(_is_closed(box).ravel() for box in self._boxes.values())])
+
+    def from_env(self, actions: Any) -> Action:
+        """The inverse of `for_env`, for a batch with one leading axis."""
+        parts = {name: part.reshape(len(part), -1) for name, part in split(self.space, actions, "action").items()}
+        blank, (centre, radius) = self.zeros((len(next(iter(parts.values()))),)), self.continuous_scale()
+        discrete = [parts[name] - choices_of(space)[1] for name, space in self._discrete.items()]
+        continuous = jnp.concatenate([blank.continuous[:, :0], *(parts[name] for name in self._boxes)], axis=-1)
+        return Action(
+            jnp.concatenate([blank.discrete[:, :0], *discrete], axis=-1),
+            (continuous - centre) / np.where(radius > 0, radius, 1),
+        )
+
     def for_env(self, action: Action) -> Any:
         """The action as the environment takes it: nested like the space, offset, and inside the bounds."""
         batch = action.discrete.shape[:-1]
@@ -147,9 +162,13 @@ def _into_bounds(values: jax.Array, box: spaces.Box) -> jax.Array:
 def box_scale(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """The centre and radius that map -1 and 1 to the bounds. An open side leaves the scale at 1."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
-    limit = 1e30 if np.issubdtype(box.low.dtype, np.floating) else 2**31 - 1  # a type's largest value means "open"
-    closed = (np.abs(low) < limit) & (np.abs(high) < limit)
+    closed = _is_closed(box)
     left = np.where(closed, low, np.clip(-1.0, low, high - 2))
     left = np.where(closed, left, np.maximum(left, low))
     radius = np.where(closed, (np.where(closed, high, 0) - left) / 2, 1.0)
     return (left + radius).astype(np.float32), radius.astype(np.float32)
+
+
+def _is_closed(box: spaces.Box) -> np.ndarray:
+    limit = 1e30 if np.issubdtype(box.low.dtype, np.floating) else 2**31 - 1  # a type's largest value means "open"
+    return (np.abs(box.low.astype(np.float64)) < limit) & (np.abs(box.high.astype(np.float64)) < limit)

@@ -47,7 +47,7 @@ class WorldOutcome(struct.PyTreeNode):
     stray_reward: jax.Array  # paid to agents that hold no slot; it is counted, and trains nothing
     team_reward: jax.Array  # [team]
     team_done: jax.Array  # [team]
-    team_cut: jax.Array  # [team] the episode was cut short while no member was alive
+    team_cut: jax.Array  # [team] its end is a truncation, so its return is bootstrapped
     team_result: jax.Array  # [team] where `team_done`; NaN if none was declared
     stats: dict[str, jax.Array]
 

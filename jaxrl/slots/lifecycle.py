@@ -31,10 +31,14 @@ def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_o
     cut = timed_out | (step.done & step.truncated)
     outcomes = {name: _outcome(before[name].alive, group, done, cut) for name, group in step.groups.items()}
     cut |= done & jnp.stack([outcome.truncated.any() for outcome in outcomes.values()]).any()
-    survivors = sum(
-        team_sum(before[name].alive & group.alive & ~group.born, before[name].team, spec.num_teams)
-        for name, group in step.groups.items()
-    )
+
+    def in_each_team(flags: dict[str, jax.Array]) -> jax.Array:
+        return sum(team_sum(flags[name], before[name].team, spec.num_teams) for name in flags) > jnp.int32(0)
+
+    truncated = {name: outcome.truncated for name, outcome in outcomes.items()}
+    # A survivor that is not truncated shows that its team's end is a true one.
+    uncut = {name: before[name].alive & g.alive & ~g.born & ~truncated[name] for name, g in step.groups.items()}
+    team_done = step.team_done | done
     views = {name: _view(group, before[name].alive, spec.groups[name]) for name, group in step.groups.items()}
     return Tick(
         outcomes=outcomes,
@@ -45,8 +49,8 @@ def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_o
             # One born on an episode's last tick never gets to hold its slot.
             stray_reward=jnp.where(done, sum(view.presence.birth_reward.sum() for view in views.values()), 0),
             team_reward=step.team_reward,
-            team_done=step.team_done | done,
-            team_cut=cut & (survivors == 0),
+            team_done=team_done,
+            team_cut=team_done & (cut | in_each_team(truncated)) & ~in_each_team(uncut),
             team_result=jnp.where(step.team_done | step.done, step.team_result, jnp.where(done, jnp.nan, 0)),
             stats=where_slots(done, step.stats, 0),
         ),

@@ -27,7 +27,7 @@ from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.runtime import cluster
 from jaxrl.storage.state_dict import StateDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished"
 

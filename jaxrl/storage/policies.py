@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxrl.config.references import relocate, without_folder
-from jaxrl.config.schema import NetworkConfig
+from jaxrl.config.schema import NOT_IN_WEIGHTS, NetworkConfig
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
@@ -18,7 +18,6 @@ from jaxrl.storage.checkpoints import Checkpoint, open_given
 from jaxrl.storage.state_dict import StateDict, from_state_dict
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
-_NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
 
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, StateDict]:
@@ -122,5 +121,5 @@ def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],
         "team-mates' observation sizes": description["teammate_widths"],
-        **{f"network.{key}": value for key, value in network if key not in _NOT_IN_WEIGHTS},
+        **{f"network.{key}": value for key, value in network if key not in NOT_IN_WEIGHTS},
     }

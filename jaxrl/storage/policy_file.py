@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl.errors import ConfigError
@@ -14,7 +13,7 @@ from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import CRITIC_PARTS
 from jaxrl.storage.checkpoints import check_version
 from jaxrl.storage.policies import describe
-from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict
+from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict, zeros_for
 
 FORMAT_VERSION = 1
 METADATA_KEY = "jaxrl"
@@ -67,7 +66,7 @@ def read_file(path: Path) -> tuple[dict[str, Any], StateDict]:
 def actor_weights(model: Model, arrays: StateDict) -> Weights:
     """With a critic of zeros, which nothing reads."""
     types = model.weight_types()
-    zeros = to_state_dict(jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types))
+    zeros = zeros_for(types)
     return from_state_dict(types, {name: array for name, array in zeros.items() if name.startswith(_CRITIC)} | arrays)
 
 

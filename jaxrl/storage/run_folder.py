@@ -54,13 +54,13 @@ def refuse_to_overwrite(run_dir: Path, resume: bool) -> None:
     advice = "choose another --run-dir or --run-id, or add --force to set it aside."
     if _holds_mlagents_run(run_dir):
         raise ConfigError(f"{run_dir} holds a run of mlagents-learn, which jaxrl cannot go on with: {advice}")
-    if not resume and _holds_run(run_dir):
+    if not resume and holds_run(run_dir):
         raise ConfigError(f"{run_dir} already holds a run. Add --resume to go on with it, {advice}")
 
 
 def set_aside(run_dir: Path) -> Path | None:
     """Rename a folder that holds a run, and return its new name."""
-    if not (_holds_run(run_dir) or _holds_mlagents_run(run_dir)):
+    if not (holds_run(run_dir) or _holds_mlagents_run(run_dir)):
         return None
     with hold(run_dir):  # refuses one that is in use
         run_dir = run_dir.resolve()
@@ -73,7 +73,7 @@ def set_aside(run_dir: Path) -> Path | None:
         raise ConfigError(f"Cannot set {run_dir} aside: {error.strerror}.") from None
 
 
-def _holds_run(run_dir: Path) -> bool:
+def holds_run(run_dir: Path) -> bool:
     """One that failed before its first update has nothing to lose, and does not count."""
     metrics = run_dir / METRICS_FILE
     return bool(saved_in(run_dir) or (run_dir / GRID_FILE).is_file() or (metrics.is_file() and metrics.stat().st_size))

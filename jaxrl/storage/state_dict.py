@@ -39,6 +39,11 @@ def from_state_dict(types: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return jax.tree.map_with_path(fill, types)
 
 
+def zeros_for(types: Any) -> StateDict:
+    leaves = jax.tree.leaves_with_path(types)
+    return {stored_path(path): np.zeros(like.shape, like.dtype) for path, like in leaves if not _is_key(like)}
+
+
 def _is_elsewhere(array: Any) -> bool:
     return isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
 

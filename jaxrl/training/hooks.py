@@ -1,4 +1,4 @@
-"""What follows each update, in its order: the league, the best policy, the lessons, the logs, and the run's health."""
+"""What follows each update: the league, the best policy, the lessons, the logs, health and exploration."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -15,6 +15,8 @@ from jaxrl.rollout.summary import Metrics, mean_stats, with_stats
 from jaxrl.runtime import cluster
 from jaxrl.storage import run_folder
 from jaxrl.training.best import Best
+from jaxrl.training.diagnosis import Diagnosis
+from jaxrl.training.exploration import AutoExploration
 from jaxrl.training.hook import Hook, LiveRun
 from jaxrl.training.run import ActiveRun
 
@@ -39,7 +41,16 @@ def hooks_for(run: ActiveRun, folder: Path, users: Sequence[Hook], callback: Cal
                 sinks.append(stack.enter_context(wandb_log(config, folder)))
             logs.append(_Logs(users, [*sinks, callback] if callback else sinks))
         league = [_SelfPlay(run)] if run.league else []
-        yield [*league, _WorldStats(run), _BestPolicy(run), _Lessons(run, progress.totals), *logs, _Health(run)]
+        health = [_Health(run), Diagnosis(run)] if cluster.is_leader() else [_Health(run)]
+        yield [
+            *league,
+            _WorldStats(run),
+            _BestPolicy(run),
+            _Lessons(run, progress.totals),
+            *logs,
+            *health,
+            AutoExploration(run),
+        ]
 
 
 @dataclass

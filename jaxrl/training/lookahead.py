@@ -18,7 +18,7 @@ class Lookahead:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self._trainer, self._setup = trainer, trainer.setup
         # A GPU's step blocks its caller at each turn of a loop, so it takes a thread to get ahead of it.
         self._thread = ThreadPoolExecutor(1, "jaxrl-step")
         self._step: jax.stages.Compiled | None = None
@@ -27,6 +27,8 @@ class Lookahead:
 
     def advance(self, state: TrainState, decisions: int, conditions: Conditions) -> Update:
         """`state` and `decisions` follow from what the last call gave."""
+        if self._trainer.setup is not self._setup:  # it has taken on a signal
+            self._setup, self._step, self._next = self._trainer.setup, None, None
         is_steady = self._conditions is None or _same(conditions, self._conditions)
         advance = (self._next if self._next and is_steady else self._start(state, decisions, conditions)).result()
         self._next, self._conditions = None, conditions

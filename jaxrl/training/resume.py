@@ -20,7 +20,7 @@ from jaxrl.rollout.collector import Conditions
 from jaxrl.selfplay.league import League, stacked
 from jaxrl.storage.checkpoints import Checkpoint, CheckpointWriter
 from jaxrl.storage.policies import BEST, LATEST, check_fits, describe, weights_from
-from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict
+from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict, zeros_for
 from jaxrl.storage.stored_names import from_meta, to_meta
 from jaxrl.training.best import Best
 from jaxrl.training.curriculum import Curriculum
@@ -31,6 +31,7 @@ from jaxrl.training.trainer import Trainer
 
 T = TypeVar("T")
 _TRAINING = "training"  # the checkpoint's item that only resuming reads
+_SINCE_2 = ("/previous_ticks", "/rounds", "/saw_it_open", "/has_decided")  # of episodes; zeros are a sound start
 
 
 class Saver(CheckpointWriter):
@@ -58,6 +59,7 @@ class Saver(CheckpointWriter):
             "league": league
             and {key: np.asarray(value).tolist() for key, value in to_meta(league, "config", "pool").items()},
             "signals": {name: list(learner.signals) for name, learner in state.learners.items() if learner.signals},
+            "built_in_signals": run.trainer.setup.config.signals.names,
         }
         training = {
             "key": state.key,
@@ -83,7 +85,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     progress, curriculum = Progress(**from_meta(meta["progress"])), Curriculum(setup.config, meta["curriculum"])
     league, best = _restore_league(setup, checkpoint, arrays, weights, progress), _restore_best(setup, checkpoint)
     conditions = conditions_of(curriculum, league)
-    episodes = _restore_episodes(trainer, arrays, conditions) if meta["env"] == _env_text(setup) else None
+    episodes = None
+    if meta["env"] == _env_text(setup):
+        episodes = _restore_episodes(trainer, arrays, conditions, meta["format_version"])
     if episodes is None:
         say("The worlds cannot be restored as they were, so their episodes restart. All learning is kept.")
         key, worlds_key = jax.random.split(key)
@@ -95,11 +99,15 @@ def _read(arrays: StateDict, name: str, types: T) -> T:
     return from_state_dict({name: types}, arrays)[name]
 
 
-def _restore_episodes(trainer: Trainer, arrays: StateDict, conditions: Conditions) -> Episodes | None:
-    layout = trainer.layout
+def _restore_episodes(trainer: Trainer, arrays: StateDict, conditions: Conditions, version: int) -> Episodes | None:
+    layout, types = trainer.layout, trainer.episode_types(conditions)
     try:
         rows = {name: layout.own_rows(array) for name, array in arrays.items() if name.startswith("ongoing/")}
-        episodes = _read(rows, "ongoing", trainer.episode_types(conditions))
+        if version == 1:
+            rows = {
+                name: blank for name, blank in zeros_for({"ongoing": types}).items() if name.endswith(_SINCE_2)
+            } | rows
+        episodes = _read(rows, "ongoing", types)
     except LookupError:
         return None
     for array in jax.tree.leaves(episodes.carry):
@@ -111,7 +119,7 @@ def _restore_signals(
     trainer: Trainer, saved: Mapping[str, list[str]], arrays: StateDict, key: jax.Array, say: Callable[[str], None]
 ) -> dict[str, dict[str, SignalState]]:
     setup = trainer.setup
-    fresh = trainer.new_learners(key, setup.learning) if setup.signals else {}
+    fresh = trainer.new_learners(key, setup.learning) if setup.signals or setup.config.signals.names else {}
     states = {group: dict(fresh[group].signals) if fresh else {} for group in setup.learning}
     for group, signals in states.items():
         whose = f" of '{group}'" if len(states) > 1 else ""

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Self
 
 import jax
+import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.worlds import Worlds
@@ -23,6 +24,7 @@ from jaxrl.rollout.summary import named_groups
 from jaxrl.selfplay.league import check_self_play
 from jaxrl.selfplay.opponents import Opponents
 from jaxrl.signals.calls import check_signals, for_group
+from jaxrl.signals.intrinsic import intrinsic_signals
 from jaxrl.signals.signal import Signal
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.best import check_best_by, measures
@@ -43,12 +45,13 @@ class Setup:
     ) -> Self:
         """It refuses whatever is bound to fail later."""
         config, spec = worlds.settled(config), worlds.spec
-        setup = cls(config, collector_for(worlds, config.ppo.rollout_length, devices, bool(signals)), spec, signals)
+        collector = collector_for(worlds, config.ppo.rollout_length, devices, bool(signals or config.signals.names))
+        setup = cls(config, collector, spec, signals)
         groups = {**config.groups, **setup.models}
         names = measures(config, named_groups(groups), worlds.stat_names)
         check_best_by(config, names)
         check_measures(config, names)
-        check_signals(signals, [name for name in groups if not config.plays_randomly(name)])
+        check_signals(signals, [name for name in groups if not config.plays_randomly(name)], config.signals.names)
         if config.self_play.enabled:
             check_self_play(config, spec)
         if spec.num_teams == 1 and spec.rule.groups_meet:
@@ -67,7 +70,11 @@ class Setup:
     @cached_property
     def groups(self) -> dict[str, GroupSetup]:
         return {
-            name: GroupSetup(model, self.config.for_group(name).ppo, for_group(self.signals, name))
+            name: GroupSetup(
+                model,
+                self.config.for_group(name).ppo,
+                intrinsic_signals(model, self.config.signals) | dict(for_group(self.signals, name)),
+            )
             for name, model in self.learning.items()
         }
 
@@ -83,7 +90,9 @@ class Setup:
         )
 
     def hypers(self, decisions: int) -> dict[str, Hyper]:
-        return {name: Hyper.at(decisions / self.config.total_steps, group.ppo) for name, group in self.groups.items()}
+        signals, progress = self.config.signals, decisions / self.config.total_steps
+        strengths = {name: np.float32(getattr(signals, name).strength_at(decisions)) for name in signals.names}
+        return {name: Hyper.at(progress, group.ppo).replace(strengths=strengths) for name, group in self.groups.items()}
 
     def new_learners(self, names: Sequence[str], key: jax.Array) -> dict[str, Learner]:
         keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))

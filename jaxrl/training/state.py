@@ -26,7 +26,7 @@ class Episodes(struct.PyTreeNode):
     def finite(self) -> Self:
         """Sums of huge but finite rewards can overflow, and no checkpoint may hold the result."""
         held = {name: kept.replace(earned=_finite(kept.earned)) for name, kept in self.carry.open.items()}
-        carry = Carry(held, _finite(self.carry.team_estimate))
+        carry = self.carry.replace(open=held, team_estimate=_finite(self.carry.team_estimate))
         return self.replace(carry=carry, episode_stats=jax.tree.map(_finite, self.episode_stats))
 
 

@@ -6,6 +6,7 @@ collect -> signals add their rewards -> returns -> pack -> PPO, plus the signals
 import jax
 
 from jaxrl.ppo.hyper import Hyper
+from jaxrl.ppo.intrinsic_returns import intrinsic_returns
 from jaxrl.ppo.learner import Learner
 from jaxrl.ppo.packing import pack
 from jaxrl.ppo.report import LearnReport
@@ -44,11 +45,12 @@ def learn_step(
         learners[name] = learner.with_signal_states(states)
     all_groups, next_carry = all_returns(trajectory.replace(groups=groups), carry, hypers, bonuses)
     for (name, returns), group_key in zip(all_groups.items(), jax.random.split(key, len(groups)), strict=True):
-        rows = pack(returns.ready, returns.decided, returns.ended, setup.groups[name].row_length)
-        learners[name], steps = update(
-            setup.groups[name], learners[name], groups[name], carry.open[name], returns, rows, hypers[name], group_key
-        )
-        reports[name] = LearnReport.of(steps, bonuses[name], returns)
+        own, group, carried, hyper = setup.groups[name], groups[name], carry.open[name], hypers[name]
+        intrinsic = intrinsic_returns(own, learners[name], group, carried, returns, hyper)
+        rows = pack(returns.ready, returns.decided, returns.ended, own.row_length)
+        learners[name], steps = update(own, learners[name], group, carried, returns, intrinsic, rows, hyper, group_key)
+        novelty = {signal: part.novelty for signal, part in intrinsic.items()}
+        reports[name] = LearnReport.of(steps, bonuses[name] | novelty, returns)
     return learners, next_carry, reports
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxrl.arrays.resizing import grown
 from jaxrl.config.schema import Config
 from jaxrl.policy.model import Weights
+from jaxrl.ppo.learner import SignalState
 from jaxrl.rollout.collector import PLAIN, TRAINING_STREAM, Conditions, Feed
 from jaxrl.rollout.players import Players
 from jaxrl.runtime import cluster
@@ -59,6 +60,18 @@ class Trainer:
 
     def new_learners(self, key: jax.Array, names: Collection[str]) -> Learners:
         return self._new_learners(tuple(name for name in self.setup.learning if name in names), key)
+
+    def take_on_signals(self, config: Config, state: TrainState) -> TrainState:
+        """`config` adds built-in signals to a run that has none."""
+        self.collector.keep_next_obs()
+        self.setup = setup = replace(self.setup, config=config)
+
+        def signal_states(key: jax.Array) -> dict[str, dict[str, SignalState]]:
+            return {name: new.signals for name, new in setup.new_learners(list(state.learners), key).items()}
+
+        fresh = jit_for_once(signal_states)(self.layout.own_part(state.key))
+        fresh = self.layout.place(fresh, SHARED)
+        return state.replace(learners={name: old.replace(signals=fresh[name]) for name, old in state.learners.items()})
 
     def reset(self, key: jax.Array, update: int, conditions: Conditions) -> Episodes:
         """New episodes, for a run that has had `update` updates."""

@@ -19,7 +19,8 @@ from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup, Learner
 from jaxrl.ppo.loss import Batch
 from jaxrl.ppo.returns import Carry, Returns, all_returns
-from jaxrl.ppo.update import gradient_step, standardize
+from jaxrl.ppo.statistics import standardize
+from jaxrl.ppo.update import gradient_step
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Choice, Decision, GroupTrajectory, Trajectory
 from jaxrl.training.setup import Setup

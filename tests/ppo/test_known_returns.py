@@ -116,6 +116,43 @@ def test_the_last_decision_earns_what_the_team_earns_after_death(case, period):
     assert targets[:4] == pytest.approx([0.729 * 0.81, 0.729 * 0.9, 0.729, 0])
 
 
+@pytest.mark.parametrize("member", range(SLOTS))
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_death_that_changes_nothing_leaves_a_turn_taking_teams_target_unchanged(case, member, dies):
+    script = case.script
+    script.alive[:31], script.acting[:] = True, np.arange(TICKS - START)[:, None] % SLOTS == np.arange(SLOTS)
+    script.alive[member + 1 :, member] &= not dies
+    script.team_reward[30], script.done[30] = -1, True
+    assert case.play().targets(member)[0] == pytest.approx(-(0.9**9))  # ten laps
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_slow_member_gains_nothing_by_dying(case, dies):
+    script = case.script
+    script.alive[:21, :2], script.acting[:, 0] = True, np.arange(TICKS - START) % 10 == 0
+    script.alive[1:, 0] &= not dies
+    script.team_reward[20], script.done[20] = -1, True
+    assert case.play().targets(0)[0] == pytest.approx(-(0.9**19))
+
+
+def test_a_waiting_members_team_reward_is_discounted_through_whole_rollouts(case):
+    case.script.alive[:18, :2], case.script.acting[1:, 0] = True, False
+    case.script.team_reward[18], case.script.done[18] = 1, True
+    assert case.play(length=5, rollouts=5).targets(0)[0] == pytest.approx(0.9**17)
+
+
+@pytest.mark.parametrize(
+    ("truncated", "targets"), [([False, False, True], [1, 1, 5.5]), ([False, True, True], [7.3, 11.8, 11.8])]
+)
+def test_a_team_is_bootstrapped_only_if_all_its_survivors_are_truncated(truncated, targets):
+    script = blank().replace(truncated=np.zeros((1, TICKS, SLOTS), bool))
+    script.alive[0, :2], script.done[0, 1], script.team_reward[0, 1], script.obs[0, 1] = True, True, 1, [5, 7]
+    script.truncated[0, 1] = truncated
+    script.alive[0, 1, 0] = not truncated[1]  # in the second case it dies, and the others run out of time
+    (output,), _ = ProbeRig(script, 1, 1).play(1, 0.9, 1.0)
+    assert output["returns"]["agent"].target[1, 0].sum(-1) == pytest.approx(targets)
+
+
 def test_a_team_that_is_all_dead_is_bootstrapped_from_its_last_estimate(case):
     case.script.alive[:2, :2] = True
     case.script.obs[1, :2, 1] = [2, 4]

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl.storage import stored_names
-from jaxrl.storage.checkpoints import open_latest
+from jaxrl.storage.checkpoints import FORMAT_VERSION, open_latest
 from jaxrl.storage.state_dict import from_state_dict, to_state_dict
 from tests.support.policies import policy
 from tests.support.runs import ROOT, stored_arrays
@@ -39,7 +39,7 @@ def test_a_checkpoint_has_the_keys_of_its_format_version():
         meta = open_latest(Path("run")).meta
         return set(stored_arrays("run")), [set(meta[part]) for part in ("progress", "best", "league", "curriculum")]
 
-    shutil.unpack_archive(ROOT / "tests" / "fixtures" / "version_1" / "run.zip", "run")
+    shutil.unpack_archive(ROOT / "tests" / "fixtures" / f"version_{FORMAT_VERSION}" / "run.zip", "run")
     stored, decisions = keys(), jaxrl.Run(Path("run")).metrics[-1]["decisions"]
     assert jaxrl.train(run_dir="run", resume=True, total_steps=decisions + 1).metrics[-1]["decisions"] > decisions
     assert keys() == stored

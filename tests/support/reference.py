@@ -29,6 +29,7 @@ class World:
         script = jax.tree.map(lambda a: a.astype(np.float64) if a.dtype == np.float32 else a, script)
         for episode in episodes:
             self._play(jax.tree.map(lambda a, episode=episode: a[episode], script), ticks)
+        self.opens = [self.rounds(team) for team in range(script.team_reward.shape[-1])]
 
     def _play(self, script, ticks):
         living = {}
@@ -78,19 +79,40 @@ class World:
                 return np.mean(latest)
         return 0.0
 
+    def rounds(self, team):
+        """The ticks on which a round of the team opens."""
+        members = [life for life in self.lives if life.team == team]
+        opened = []
+        for tick in sorted({tick for life in members for tick, _ in life.decisions}):
+            since = opened[-1] if opened else -1
+            decided = [[when for when, _ in life.decisions if since <= when <= tick] for life in members]
+            again = any(len(ticks) > 1 and ticks[-1] == tick for ticks in decided)
+            if again or not any(life.first <= since and life.last >= tick for life in members):
+                opened.append(tick)
+        return opened
+
+    def is_cut(self, team, tick):
+        """Whether the team's end on this tick is a truncation."""
+        present = [life for life in self.lives if life.team == team and life.first <= tick <= life.last]
+        truncated = [life for life in present if life.last == tick and life.final_value is not None]
+        if any((life.last > tick or life.survived) and not any(life is cut for cut in truncated) for life in present):
+            return False
+        return bool(truncated) or self.cut[tick]
+
     def continuation(self, team, tick, horizon):
         """What the team earns after `tick`."""
         members = [life for life in self.lives if life.team == team]
         if self.team_done[tick][team]:
+            if not self.is_cut(team, tick):
+                return 0.0
             ending = [life for life in members if life.last == tick]
             if finals := [life.final_value[1] for life in ending if life.final_value is not None]:
                 return self.gamma * np.mean(finals)
-            nobody_left = self.cut[tick] and not any(life.survived for life in ending)
-            return self.gamma * self.estimate(team, tick) if nobody_left else 0.0
+            return self.gamma * self.estimate(team, tick)
         if tick + 1 == horizon:
             return self.gamma * self.estimate(team, horizon)
         later = self.team_reward[tick + 1][team] + self.continuation(team, tick + 1, horizon)
-        if any(when == tick + 1 for life in members for when, _ in life.decisions):
+        if tick + 1 in self.opens[team]:
             return self.gamma * ((1 - self.gae_lambda) * self.estimate(team, tick + 1) + self.gae_lambda * later)
         return later
 
@@ -100,24 +122,27 @@ class World:
 
     def target(self, life, index, horizon):
         ticks = range(life.decisions[index][0], self.known_by(life, index))
+
+        def discount(tick):
+            return self.gamma ** sum(ticks[0] < opened <= tick for opened in self.opens[life.team])
+
         if index + 1 < len(life.decisions):
             tail = life.decisions[index + 1][1]
             if self.known_by(life, index + 1) <= horizon:
                 tail = (1 - self.gae_lambda) * tail + self.gae_lambda * self.target(life, index + 1, horizon)
-            tail = self.gamma * tail
-        elif life.final_value is not None:
-            tail = self.gamma * life.final_value
+            own, shared = self.gamma * tail[0], discount(ticks.stop) * tail[1]
         else:
-            tail = [0.0, self.continuation(life.team, life.last, horizon)]
-        shared = 0.0
-        for tick in ticks:
-            shared += self.team_reward[tick][life.team]
+            own, shared = 0.0, self.continuation(life.team, life.last, horizon)
+            if life.final_value is not None:
+                own = self.gamma * life.final_value[0]
+                if not self.team_done[life.last][life.team] or self.is_cut(life.team, life.last):
+                    shared = self.gamma * life.final_value[1]
+            shared *= discount(life.last)
+        for tick in reversed(ticks):
             if self.team_done[tick][life.team] and tick != life.last:
-                shared += self.continuation(life.team, tick, horizon)
-                break
-        else:
-            shared += tail[1]
-        return np.array([sum(life.rewards[tick] for tick in ticks) + tail[0], shared])
+                shared = discount(tick) * self.continuation(life.team, tick, horizon)
+            shared += discount(tick) * self.team_reward[tick][life.team]
+        return np.array([sum(life.rewards[tick] for tick in ticks) + own, shared])
 
     def targets(self, start, horizon):
         """`{(group, row, slot): (value, target)}` for the decisions that the rollout from `start` trains."""

@@ -36,6 +36,7 @@ def translate(given: MLAgentsConfig) -> Keys:
         },
         "groups": {name: _differences(_learning(trainer), shared) for name, trainer in given.behaviors.items()},
         "self_play": next((_self_play(trainer.self_play) for trainer in trainers if trainer.self_play), False),
+        "signals": {"auto": False},
         "checkpoint": {"keep": max(trainer.keep_checkpoints for trainer in trainers)},
         "unity": {
             "buffer_size": min(trainer.hyperparameters.buffer_size for trainer in trainers),
@@ -112,6 +113,7 @@ def _learning(trainer: schema.Behavior) -> dict[str, Keys]:
             "learning_rate_schedule": hyper.learning_rate_schedule,
             "gamma": trainer.reward_signals.extrinsic.gamma,
             "gae_lambda": hyper.lambd,
+            "advantage_floor": 0,  # `beta` was chosen for advantages that are always standardised
             "clip": hyper.epsilon,
             "clip_schedule": hyper.epsilon_schedule or hyper.learning_rate_schedule,
             "final_clip": _FINAL_EPSILON,

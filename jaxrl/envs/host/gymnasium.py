@@ -1,6 +1,6 @@
 """Gymnasium environments, single and vectorised, as worlds of one agent."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -85,7 +85,7 @@ class VectorSource(Source):
     def seed(self, seed: int) -> None:
         self._look(*unpack(self._env.reset(seed=seed), "reset", "obs, info"))
 
-    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[TickReport]:
+    def step(self, indices: Sequence[int], actions: list[dict[Agent, Any]]) -> Iterator[TickReport]:
         space, count = self._env.single_action_space, len(self.worlds)
         padded = [of_world.get(AGENT, self._idle_action) for of_world in actions]
         batch = concatenate(space, padded, create_empty_array(space, count))
@@ -117,6 +117,8 @@ class VectorSource(Source):
 
 
 class _VectorWorld(World):
+    can_rest = False
+
     def __init__(self, env: VectorEnv, source: VectorSource) -> None:
         super().__init__(env)
         self._source = source

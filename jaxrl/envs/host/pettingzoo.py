@@ -124,8 +124,9 @@ class ParallelWorld(_AgentsWorld):
         waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()
         results = _results(infos) if died or truncated else {}
         unlisted = len(obs) > len(acting) and obs.keys() - acting.keys() - gone - set(before)
+        warning, terminated = _UNLISTED if unlisted else "", [agent for agent in died if not truncations.get(agent)]
         return TickReport(
-            acting, waiting, rewards, died, truncated, results=results, warning=_UNLISTED if unlisted else ""
+            acting, waiting, rewards, died, truncated, results=results, warning=warning, terminated=terminated
         )
 
 
@@ -151,6 +152,7 @@ class AecWorld(_AgentsWorld):
     def _report(self, rewards: dict[Agent, Any]) -> TickReport:
         env = self.env
         died: set[Agent] = set()
+        terminated: set[Agent] = set()
         truncated: dict[Agent, Any] = {}
         results: dict[Agent, Any] = {}
         for _ in range(2 * len(env.agents) + 1):  # bounded, for an environment that never removes the ended
@@ -158,6 +160,7 @@ class AecWorld(_AgentsWorld):
             if ended:
                 results |= _results(env.infos)
             died.update(agent for agent in ended if env.terminations.get(agent))
+            terminated.update(agent for agent in ended if not env.truncations.get(agent))
             # Copied, because the environment may build every observation in the same array.
             truncated |= {a: copy.deepcopy(env.observe(a)) for a in ended if a not in died and a not in truncated}
             if not env.agents or env.agent_selection not in ended:
@@ -165,7 +168,7 @@ class AecWorld(_AgentsWorld):
             env.step(None)
         living = [agent for agent in env.agents if not (env.terminations.get(agent) or env.truncations.get(agent))]
         if not living:
-            return TickReport(rewards=rewards, died=died, truncated=truncated, done=True, results=results)
+            return TickReport({}, (), rewards, died, truncated, done=True, results=results, terminated=terminated)
         mover = env.agent_selection
         if mover not in living:
             raise ContractError(f"agent_selection stays on {mover!r}, which has ended or is not in `agents`.")

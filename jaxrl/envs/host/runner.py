@@ -57,16 +57,18 @@ class Runner:
                 table.params.set_lessons(lessons)
 
     def step(self, lane: int) -> None:
-        local = self._local[lane]
-        actions = [table.actions() for table in self.tables[local.start : local.stop]]
+        playing = [index for index in self._local[lane] if not self.tables[index].rest]
+        actions = [self.tables[index].actions() for index in playing]
         with users_code():
-            self.record(lane, zip(local, self._source.step(local, actions), strict=True))
+            self.record(lane, zip(playing, self._source.step(playing, actions), strict=True))
 
     def record(self, lane: int, reports: Iterable[tuple[int, TickReport]]) -> None:
         """One tick, from reports by table. In a world without one, everyone waits."""
         rows = self._rows(lane)
         for array in self._passing:
             array[rows] = 0
+        for table in [self.tables[index] for index in self._local[lane] if self.tables[index].rest]:
+            table.rest_on()
         for index, report in reports:
             self.tables[index].advance(report)
         self._check(lane)

@@ -17,7 +17,7 @@ class TickReport:
     """One world after a reset or a tick. Its arrays may be overwritten by the next call on any world.
 
     An id that is both in `died` or `truncated` and in `acting` or `waiting` has ended one life and begun
-    another; its reward is the old life's. A living agent that is in none of the four has vanished.
+    another; its reward is the old life's. A living agent that is in none of these has vanished.
     """
 
     acting: Mapping[Agent, tuple[Any, Any]] = field(default_factory=dict)  # observation, and mask or None
@@ -29,12 +29,15 @@ class TickReport:
     results: Mapping[Agent, Any] = field(default_factory=dict)  # declared for each one's team
     team_rewards: Mapping[int, float] = field(default_factory=dict)  # by the team's number
     birth_rewards: Mapping[Agent, float] = field(default_factory=dict)  # of the lives that begin
+    terminated: Collection[Agent] = ()  # those of `died` who were told that no time limit came with it
     takes_time: bool = True  # it counts towards `env.max_episode_ticks`
     warning: str = ""  # shown once in a run
 
 
 class World(ABC):
     """One copy of an environment."""
+
+    can_rest = True  # it can stand still between episodes while the others go on
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -81,7 +84,7 @@ class Source:
     def __init__(self, worlds: Sequence[World]) -> None:
         self.worlds = worlds
 
-    def step(self, indices: range, actions: list[dict[Agent, Any]]) -> Iterator[TickReport]:
+    def step(self, indices: Sequence[int], actions: list[dict[Agent, Any]]) -> Iterator[TickReport]:
         """Lazily, so that each report is read before the next world can write over it."""
         return (self.worlds[index].step(of_world) for index, of_world in zip(indices, actions, strict=True))
 

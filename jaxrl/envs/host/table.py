@@ -14,6 +14,7 @@ from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.optional_methods import ParamsHook, world_state
 from jaxrl.envs.host.source import Agent, TickReport, World
 from jaxrl.envs.naming import group_of, pattern_group, team_of
+from jaxrl.envs.stagger import rest_after
 from jaxrl.errors import ContractError
 from jaxrl.slots.faults import BAD_RESULT, NOT_FINITE
 from jaxrl.slots.single import check_parts, read_parts
@@ -53,7 +54,8 @@ class SlotTable:
     def __init__(self, world: World, index: int, config: Config, host: Host) -> None:
         self.world, self.index, self._config, self._host = world, index, config, host
         self.living: dict[Agent, Place] = {}
-        self.ticks = 0
+        self.ticks = self._previous_ticks = 0
+        self.rest = 0  # ticks until its next episode begins
         self.params = ParamsHook(world, config)
         self._results: dict[int, float] = {}  # by team, as declared so far in this episode
         self._acting: list[tuple[Agent, Place]] = []
@@ -70,7 +72,7 @@ class SlotTable:
         return {agent: slots.group.actions.pick(slots.actions, slot) for agent, (slots, slot, _) in self._acting}
 
     def reset(self, seed: int | None) -> None:
-        self.ticks, self._results = 0, {}
+        self.ticks, self.rest, self._results = 0, 0, {}
         self.params.new_episode(seed)
         self._place_the_living(self.world.reset(seed), {})
 
@@ -85,12 +87,13 @@ class SlotTable:
         for agent, result in report.results.items():
             self._declare(agent, result)
         all_go_on = not report.died and not report.truncated and self.living.keys() <= report.acting.keys()
-        cut_teams = set() if all_go_on else self._end_lives(report)
+        terminated = [self.living[agent].team for agent in report.terminated if agent in self.living]
+        truncated = [] if all_go_on else self._end_lives(report)
         limit = self._config.env.max_episode_ticks
         timed_out = not report.done and limit is not None and self.ticks >= limit
         if report.done or timed_out:
-            self._end_episode(report, timed_out, cut_teams)
-            self.reset(None)
+            self._end_episode(report, timed_out, truncated, terminated)
+            self._rest_or_reset()
         else:
             self._place_the_living(report, unclaimed)
             if any(reward and agent not in report.died for agent, reward in unclaimed.items()):
@@ -98,11 +101,28 @@ class SlotTable:
         if unclaimed:
             self._outcome.stray_reward[self.index] = sum(unclaimed.values())
 
+    def rest_on(self) -> None:
+        """In place of `advance`, while `rest` lasts."""
+        self.rest -= 1
+        if not self.rest:
+            self.reset(None)
+
     def fault(self, agent: Agent, message: str) -> ContractError:
         return ContractError(f"World {self.index}, agent {agent!r}, tick {self.ticks} of its episode: {message}")
 
     def agent_in(self, group: str, slot: int) -> Agent:
         return next(agent for agent, place in self.living.items() if place[:2] == (self._groups[group], slot))
+
+    def _rest_or_reset(self) -> None:
+        ppo, self._acting = self._config.ppo, []
+        # Short episodes come by the thousand, and are spared the arithmetic.
+        if ppo.stagger and self.world.can_rest and self.ticks > ppo.rollout_length:
+            after = rest_after(self.ticks, self._previous_ticks, self.index, ppo.rollout_length, np)
+            self.rest, self._previous_ticks = map(int, after)
+        else:
+            self._previous_ticks = min(self._previous_ticks, 0)
+        if not self.rest:
+            self.reset(None)
 
     def _pay(self, rewards: Any) -> dict[Agent, float]:
         """Returns the rewards of those who hold no slot: the newborn, and the long dead."""
@@ -138,8 +158,8 @@ class SlotTable:
     def _team_of(self, agent: Agent) -> int:
         return team_of(agent, self._config) if (team := self.world.team_of(agent)) is None else team
 
-    def _end_lives(self, report: TickReport) -> set[int]:
-        """Returns the teams that had a member truncated."""
+    def _end_lives(self, report: TickReport) -> list[int]:
+        """Returns the team of each one who was truncated."""
         for agent in report.died:
             if agent in self.living:
                 self._end(agent)
@@ -148,10 +168,13 @@ class SlotTable:
             if agent not in report.acting and agent not in report.waiting and agent not in cut:
                 self._host.warn(_VANISHED)
                 cut[agent] = None
-        return {self._truncate(agent, obs) for agent, obs in cut.items()}
+        return [self._truncate(agent, obs) for agent, obs in cut.items()]
 
-    def _end_episode(self, report: TickReport, timed_out: bool, cut_teams: set[int]) -> None:
-        surviving_teams = cut_teams | {place.team for place in self.living.values()}
+    def _end_episode(self, report: TickReport, timed_out: bool, truncated: list[int], terminated: list[int]) -> None:
+        """`truncated` and `terminated` hold the team of each one who has just ended in that way."""
+        # Flags by agent do not say how a team ended, so it goes as most of its members do.
+        true_ends = {team for team in truncated if terminated.count(team) >= truncated.count(team)}
+        true_ends |= {place.team for place in self.living.values()}
         # Those acting come first: asking what another sees may write over their observation.
         for agent in sorted(self.living, key=lambda agent: agent not in report.acting):
             if timed_out:
@@ -161,8 +184,8 @@ class SlotTable:
         outcome, row = self._outcome, self.index
         outcome.done[row], outcome.timed_out[row], outcome.team_done[row] = True, timed_out, True
         outcome.team_result[row] = [self._results.get(team, math.nan) for team in range(self._host.spec.num_teams)]
-        if timed_out or cut_teams:
-            outcome.team_cut[row] = [team not in surviving_teams for team in range(self._host.spec.num_teams)]
+        if timed_out or truncated:
+            outcome.team_cut[row] = [timed_out or team not in true_ends for team in range(self._host.spec.num_teams)]
 
     def _end(self, agent: Agent) -> None:
         slots, slot, _ = self.living.pop(agent)

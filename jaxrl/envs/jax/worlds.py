@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.arrays.masking import where_slots
 from jaxrl.arrays.packed import chunk_size, map_flagged
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.envs.declared import declared_spec
 from jaxrl.envs.params import ParamTable, WatchedParams
+from jaxrl.envs.stagger import rest_after
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ContractError, suggest, users_code
 from jaxrl.slots.actions import Action
@@ -30,7 +32,8 @@ class WorldsState(struct.PyTreeNode):
     """Every array leads with `[world]`."""
 
     env: Any
-    ticks: jax.Array  # since the episode began
+    ticks: jax.Array  # since the episode began; below 0 while the world rests
+    previous_ticks: jax.Array  # of the episode before, as `rest_after` keeps it
     views: dict[str, View]
     lessons: jax.Array  # [param]
     draws: jax.Array  # [2, param] the episode's uniform and normal draws
@@ -47,6 +50,7 @@ class JaxWorlds(Worlds):
     def __init__(self, env: SlotEnv, config: Config) -> None:
         self.env = env
         self.settings, self.count = config.env, config.env.num_envs
+        self._ppo = config.ppo
         self._by_group = isinstance(getattr(env, "capacity", None), Mapping)
         self._params = ParamTable(config.env.params)
         asked: set[str] = set()
@@ -78,21 +82,41 @@ class JaxWorlds(Worlds):
         """One tick of every world. Returns the flags of its outcome, then those of the views that follow."""
         count = len(state.ticks)
         step_keys, reset_keys = jax.random.split(key, (count, 2)).T
-        state, tick, of_outcome, of_views = jax.vmap(self._step_one)(step_keys, state, actions)
+        stepped, tick, of_outcome, of_views = jax.vmap(self._step_one)(step_keys, state, actions)
         if not self.resets_when_done:
-            return state, tick, of_outcome, of_views
+            return stepped, tick, of_outcome, of_views
+        is_over, resting = tick.world.done, state.ticks < 0
+        if self._ppo.stagger:  # a resting world's tick counts for nothing, and is undone by a reset
+            world, of_outcome = where_slots(~resting, (tick.world, of_outcome), 0)
+            tick, is_over = tick.replace(world=world), is_over | resting
         # Few worlds end on any one tick, and a reset can cost as much as a step: reset only those.
         size = chunk_size(count, smallest_on_cpu=8)
         reset = jax.vmap(lambda inputs: self._reset_one(*inputs))
-        state, of_views = map_flagged(reset, (reset_keys, state.lessons), (state, of_views), tick.world.done, size)
+        state, of_views = map_flagged(reset, (reset_keys, state.lessons), (stepped, of_views), is_over, size)
+        if self._ppo.stagger:
+            state = self._staggered(state, stepped, tick.world.done)
         return state, tick.replace(views=state.views), of_outcome, of_views
+
+    def _staggered(self, state: WorldsState, stepped: WorldsState, done: jax.Array) -> WorldsState:
+        """`state` is `stepped` after the resets."""
+        worlds = jnp.arange(len(done), dtype=jnp.float32)
+        rest, previous = rest_after(stepped.ticks, stepped.previous_ticks, worlds, self._ppo.rollout_length, jnp)
+        ticks = jnp.where(done, -rest, stepped.ticks)
+        views = {
+            name: view.replace(
+                presence=where_slots(ticks >= 0, view.presence, 0), unblocked=where_slots(ticks >= 0, view.unblocked, 0)
+            )
+            for name, view in state.views.items()
+        }
+        return state.replace(ticks=ticks, previous_ticks=jnp.where(done, previous, stepped.previous_ticks), views=views)
 
     def _reset_one(self, key: jax.Array, lessons: Any) -> tuple[WorldsState, Flags]:
         draws = _draw_params(key, len(lessons))
         env_state, timestep = self._env_reset(key, self._values(lessons, draws))
         step = read_timestep(timestep, self.spec, self._by_group)
         views = first_views(step, self.spec)
-        state = WorldsState(_cast(env_state, self._state_types), jnp.zeros((), jnp.int32), views, lessons, draws)
+        zero = jnp.zeros((), jnp.int32)
+        state = WorldsState(_cast(env_state, self._state_types), zero, zero, views, lessons, draws)
         return state, view_flags(step, views, self.spec, self.settings.on_empty_mask == "allow")
 
     def _step_one(

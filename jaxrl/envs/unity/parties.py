@@ -39,6 +39,8 @@ class Member:
 class Party(World):
     """Its reports are written by the roster. When its episode ends, `reset` gives the next party's first."""
 
+    can_rest = False
+
     def __init__(self, index: int) -> None:
         super().__init__(None)
         self.index = index

@@ -221,3 +221,14 @@ def test_environments_that_cannot_be_used(env, env_keys, named):
     with pytest.raises(jaxrl.JaxrlError, match=named) as error, started(env, env_keys=env_keys) as worlds:
         drive(worlds, 1)
     assert error.value.exit_status == 2
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "is_cut"),
+    [("ab", "c", False), ("a", "bc", True), ("ab", "abc", True), ("", "abc", True), ("abc", "", False)],
+)
+def test_a_team_ends_as_most_of_its_members_do(terminated, truncated, is_cut):
+    everyone = dict.fromkeys("abc", A)
+    last = ([], everyone, {}, dict.fromkeys(terminated, True), dict.fromkeys(truncated, True))
+    *_, seen = play((list(everyone), everyone), last)
+    assert seen[1].world.done[0] and seen[1].world.team_cut[0, 0] == is_cut

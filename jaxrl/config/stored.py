@@ -1,0 +1,47 @@
+"""A stored run keeps its settings, whatever the defaults and the shipped configs have become."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from jaxrl.config.load import load_config
+from jaxrl.config.schema import NOT_IN_WEIGHTS, Config, NetworkConfig
+from jaxrl.config.section import Section
+
+S = TypeVar("S", bound=Section)
+# A run's config lists every key of its time. These came after format version 1, and this is how its runs learnt.
+_BEFORE = Config.model_validate(
+    {
+        "ppo": {"advantage_floor": 0, "robust_moments": False, "bound_actions": False, "stagger": False},
+        "signals": {"auto": False},
+    }
+)
+
+
+def stored_config(path: Path) -> Config:
+    return _with_learning_of(_BEFORE, load_config(path))
+
+
+def as_trained(config: Config, run: Config) -> Config:
+    """Whatever `config` does not say about learning and sizes stays as `run` had it."""
+    config = _with_learning_of(run, config)
+    if "total_steps" not in config.model_fields_set:
+        config = config.model_copy(update={"total_steps": max(run.total_steps, config.total_steps)})
+    return config if "num_envs" in config.env.model_fields_set else config.with_env(num_envs=run.env.num_envs)
+
+
+def with_network_of(config: Config, run: Config) -> Config:
+    """For `init_from`. Code that the run names is left out: it is imported only if `config` names it too."""
+    shape = {key: getattr(run.network, key) for key in run.network.model_fields_set.difference(NOT_IN_WEIGHTS)}
+    if run.network.users_code:
+        shape = {key: value for key, value in shape.items() if key not in ("encoders", "memory")}
+    return config.model_copy(update={"network": _filled(config.network, NetworkConfig(**shape))})
+
+
+def _with_learning_of(earlier: Config, config: Config) -> Config:
+    sections = ("network", "ppo", "signals")
+    return config.model_copy(update={name: _filled(getattr(config, name), getattr(earlier, name)) for name in sections})
+
+
+def _filled(section: S, earlier: S) -> S:
+    unset = earlier.model_fields_set - section.model_fields_set
+    return section.model_copy(update={key: getattr(earlier, key) for key in unset})

@@ -1,0 +1,63 @@
+"""The scales of advantages, returns and observations."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.arrays.moments import Moments
+from jaxrl.config.schema import PPOConfig
+from jaxrl.policy.normalize import value_scale
+from jaxrl.ppo.returns import Returns
+from jaxrl.ppo.statistics import merge_robustly, next_value_moments, standardize, without_outliers
+
+SIZE = 4000
+EVERYONE = jnp.ones(SIZE, bool)
+
+
+def returns_of(own):
+    target = jnp.stack([jnp.asarray(own, jnp.float32), jnp.zeros(SIZE)], axis=-1)
+    return Returns(EVERYONE, EVERYONE, ~EVERYONE, jnp.zeros_like(target), target)
+
+
+def noise(seed, wild=None):
+    values = np.random.default_rng(seed).normal(size=SIZE).astype(np.float32)
+    values[0] = values[0] if wild is None else wild
+    return values
+
+
+def test_advantages_below_the_floor_are_not_magnified():
+    ready = jnp.ones(2, bool)
+    assert standardize(jnp.array([-0.01, 0.01]), ready, 2.0).tolist() == pytest.approx([-0.005, 0.005])
+    assert standardize(jnp.array([-8.0, 8.0]), ready, 2.0).tolist() == pytest.approx([-1, 1])
+
+
+@pytest.mark.parametrize(("robust", "normalised"), [(True, 30.0), (False, 500.0)])
+def test_a_long_wait_for_the_first_reward_is_forgotten(robust, normalised):
+    zeros = Moments(jnp.float32(1e7), jnp.zeros(2), jnp.zeros(2))
+    moments = next_value_moments(zeros, returns_of(np.arange(SIZE) < 40), PPOConfig(robust_moments=robust))
+    assert 1 / value_scale(moments)[0] == pytest.approx(normalised, rel=0.01)
+
+
+def test_one_wild_reward_is_clipped_and_a_new_scale_is_reached_in_three_updates():
+    moments = Moments(jnp.float32(1e5), jnp.zeros(2), jnp.array([1.0, 0.0]))
+    clipped = without_outliers(returns_of(noise(0, wild=-1e9)), moments).target[:, 0]
+    np.testing.assert_array_equal(clipped, noise(0, wild=-1000))
+    for seed in range(3):
+        returns = without_outliers(returns_of(1e6 * noise(seed)), moments)
+        moments = next_value_moments(moments, returns, PPOConfig())
+    np.testing.assert_array_equal(returns.target[:, 0], 1e6 * noise(2))
+
+
+@pytest.mark.parametrize("wild_rollout", [0, 1, 5])
+def test_one_wild_observation_leaves_the_scale_of_the_rest(wild_rollout):
+    moments = Moments.empty(())
+    for number in range(6):
+        moments = merge_robustly(moments, Moments.of(noise(number, 1e12 if number == wild_rollout else None), EVERYONE))
+    assert abs(moments.mean) < 1.1 and 0.9 < np.sqrt(moments.variance) < 2.1
+
+
+def test_observations_that_have_changed_for_good_are_followed():
+    moments = Moments.of(noise(0), EVERYONE)
+    for number in range(1, 40):
+        moments = merge_robustly(moments, Moments.of(500 + 100 * noise(number), EVERYONE))
+    assert abs(500 - moments.mean) < np.sqrt(moments.variance) < 400
