@@ -1,0 +1,76 @@
+"""The suite's command line."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import psutil
+import typer
+
+import jaxrl
+from jaxrl.config.load import load_config, parse_overrides
+from jaxrl.errors import ConfigError, suggest
+from learning import report
+from learning.measures import measure
+from learning.tasks import QUICK, TASKS
+from learning.trials import LOG, Trial, run_all
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command()
+def main(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[TASK]... [key=value]...", help=", ".join(TASKS))
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help=f"Add {', '.join(QUICK)}.")] = False,
+    seeds: Annotated[int, typer.Option(min=1, help="How many, from 0.")] = 3,
+    jobs: Annotated[int, typer.Option(min=1, help="Trials at once.")] = psutil.cpu_count(logical=False) or 1,
+    out: Annotated[Path, typer.Option(help="The folder of the runs, the table and the chart.")] = Path("runs/suite"),
+    random: Annotated[bool, typer.Option("--random", help="Only measure random play.")] = False,
+) -> None:
+    """Train the tasks, or all of them, and score the results. After a stop, the same command goes on."""
+    names = list(dict.fromkeys([word for word in words or () if "=" not in word] + list(QUICK) * quick) or TASKS)
+    for name in set(names) - TASKS.keys():
+        raise typer.BadParameter(f"there is no task '{name}'. {suggest(name, TASKS)}")
+    if random:
+        _measure_random_play(names)
+    else:
+        _run(names, _settings([word for word in words or () if "=" in word], out), seeds, jobs, out)
+
+
+def _run(names: list[str], overrides: dict[str, Any], seeds: int, jobs: int, out: Path) -> None:
+    trials = [Trial(name, TASKS[name], seed, overrides, out) for seed in range(seeds) for name in names]
+    for trial in run_all([trial for trial in trials if not trial.result], jobs):
+        found = trial.result
+        news = f"{report.short(found['result'])} in {found['seconds']:.0f} s" if found else f"see {trial.folder / LOG}"
+        print(f"{trial.name}, seed {trial.seed}: {news}", flush=True)
+    if failed := sum(not trial.result for trial in trials):  # a score without them would flatter
+        raise SystemExit(f"{failed} of {len(trials)} trials failed, so there is no score.")
+    results = {name: [t.result["result"] for t in trials if t.name == name and t.result] for name in names}
+    (out / "results.md").write_text(table := report.table(results), encoding="utf-8")
+    report.chart(results, out / "results.png")
+    print(f"\n{table}\nThe table and the chart are in {out}.")
+
+
+def _settings(words: list[str], out: Path) -> dict[str, Any]:
+    """A folder holds the results of one set of overrides."""
+    try:
+        load_config(None, overrides := parse_overrides(words))
+    except ConfigError as error:
+        raise typer.BadParameter(str(error)) from None
+    path = out / "overrides.json"
+    if path.exists() and (earlier := json.loads(path.read_bytes())) != overrides:
+        raise typer.BadParameter(f"{out} holds results for the overrides {earlier}. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(overrides), encoding="utf-8")
+    return overrides
+
+
+def _measure_random_play(names: list[str]) -> None:
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:  # an evaluation needs a run
+            task = TASKS[name]
+            run = jaxrl.train(task.config, env=task.env, run_dir=folder, total_steps=1, groups=task.groups)
+            print(f"{name}, random play: {report.short(measure(task, run.dir, at_random=True))}", flush=True)

@@ -1,0 +1,78 @@
+"""One task on one seed. Each has a process and a core of its own, and a folder that it goes on from."""
+
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import jaxrl
+from jaxrl.storage.whole_files import write_whole
+from learning.measures import measure
+from learning.tasks import Task
+
+_RESULT, LOG = "result.json", "output.txt"
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    task: Task
+    seed: int
+    overrides: Mapping[str, Any]
+    out: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.out / self.name / f"seed-{self.seed}"
+
+    @property
+    def result(self) -> dict[str, float] | None:
+        path = self.folder / _RESULT
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def run(self) -> None:
+        task = self.task
+        settings = {"seed": self.seed, "total_steps": task.decisions, "groups": task.groups, **self.overrides}
+        run = jaxrl.train(task.config, env=task.env, run_dir=self.folder, resume=True, **settings)
+        found = {
+            "result": measure(task, run.dir),
+            "seconds": run.metrics[-1]["wall_seconds"],
+        }
+        write_whole(self.folder / _RESULT, json.dumps(found).encode())
+
+
+def run_all(trials: Sequence[Trial], jobs: int) -> Iterator[Trial]:
+    """Each as it ends, with or without a result. On Ctrl-C, those that are under way save and stop."""
+    waiting, free = list(trials), list(range(jobs))
+    running: dict[Any, tuple[Any, int, Trial]] = {}
+    try:
+        while waiting or running:
+            while waiting and free:
+                trial, job = waiting.pop(0), free.pop()
+                process = multiprocessing.get_context("spawn").Process(target=_run, args=(trial, job, jobs))
+                process.start()
+                running[process.sentinel] = process, job, trial
+            for sentinel in wait(running):
+                process, job, trial = running.pop(sentinel)
+                process.join()
+                free.append(job)
+                yield trial
+    finally:
+        for process, _, _ in running.values():
+            process.join()
+
+
+def _run(trial: Trial, job: int, jobs: int) -> None:
+    if sys.platform == "linux":  # or each would start a thread for every core
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[job::jobs] or cores)
+    trial.folder.mkdir(parents=True, exist_ok=True)
+    with (trial.folder / LOG).open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+        trial.run()
