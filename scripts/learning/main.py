@@ -1,18 +1,16 @@
 """The suite's command line."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import psutil
 import typer
 
-import jaxrl
 from jaxrl.config.load import load_config, parse_overrides
 from jaxrl.errors import ConfigError, suggest
 from learning import report
-from learning.measures import measure
+from learning.measures import measure_random_play
 from learning.tasks import QUICK, TASKS
 from learning.trials import LOG, Trial, run_all
 
@@ -35,7 +33,8 @@ def main(
     for name in set(names) - TASKS.keys():
         raise typer.BadParameter(f"there is no task '{name}'. {suggest(name, TASKS)}")
     if random:
-        _measure_random_play(names)
+        for name in names:
+            print(f"{name}, random play: {report.short(measure_random_play(TASKS[name]))}", flush=True)
     else:
         _run(names, _settings([word for word in words or () if "=" in word], out), seeds, jobs, out)
 
@@ -66,11 +65,3 @@ def _settings(words: list[str], out: Path) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(overrides), encoding="utf-8")
     return overrides
-
-
-def _measure_random_play(names: list[str]) -> None:
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder:  # an evaluation needs a run
-            task = TASKS[name]
-            run = jaxrl.train(task.config, env=task.env, run_dir=folder, total_steps=1, groups=task.groups)
-            print(f"{name}, random play: {report.short(measure(task, run.dir, at_random=True))}", flush=True)
