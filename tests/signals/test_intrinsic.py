@@ -134,7 +134,8 @@ def test_a_bonus_finds_the_end_of_a_corridor_and_stays_out_of_the_returns(signal
     run = jaxrl.train(CORRIDOR, env=Corridor, **{f"signals.{key}": on for key, on in signals.items()})
     assert run.metrics[-1]["episode_return"] == pytest.approx(float(finds_it), abs=0.1)
     assert all(line["reward_total"] == line["deaths"] for line in run.metrics)
-    assert capsys.readouterr().err.count("No reward has been seen") == (not finds_it)
+    was_late = not run.metrics[19]["deaths"]  # by the first update after which it may warn
+    assert capsys.readouterr().err.count("No reward has been seen") == was_late
 
 
 @pytest.mark.long
