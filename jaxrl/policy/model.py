@@ -102,6 +102,8 @@ class Model:
 
     def with_bounded_spread(self, params: Params) -> Params:
         """A spread that is wider than the Box explores no more, while the entropy bonus would go on widening it."""
+        if not self.group.actions.continuous_size:  # on several devices, JAX 0.11.2 segfaults on a constant of size 0
+            return params
         widest = np.log(max(_BOX_WIDTH, self.config.initial_std))
         limit = np.where(self.group.actions.is_bounded(), widest, widest + np.log(_OPEN_WIDTHS)).astype(np.float32)
         return params | {"log_std": jnp.minimum(params["log_std"], limit)}

@@ -56,7 +56,7 @@ class ActionLayout:
         continuous = jnp.concatenate([blank.continuous[:, :0], *(parts[name] for name in self._boxes)], axis=-1)
         return Action(
             jnp.concatenate([blank.discrete[:, :0], *discrete], axis=-1),
-            (continuous - centre) / np.where(radius > 0, radius, 1),
+            (continuous - centre) / np.where(radius > 0, radius, 1) if self._boxes else continuous,
         )
 
     def for_env(self, action: Action) -> Any:
