@@ -46,6 +46,8 @@ class Distribution(struct.PyTreeNode):
 
     def gaussian(self, layout: ActionLayout) -> tuple[jax.Array, jax.Array]:
         """The mean and the standard deviation, in the units of the action space."""
+        if not layout.continuous_size:  # on several devices, JAX 0.11.2 segfaults on a constant of size 0
+            return self.mean, self.log_std
         centre, radius = layout.continuous_scale()
         return centre + radius * self.mean, radius * jnp.exp(self.log_std)
 
