@@ -51,12 +51,14 @@ def wide_while(goes_on: Callable[[T], jax.Array], step: Callable[[T], T], state:
     )
 
 
-def sum_each(tree: T) -> T:
-    """Of arrays of one shape and type, each of which would take two kernels."""
+def sum_each(tree: T, axes: int) -> T:
+    """Over the leading `axes`, which the arrays share, as they do their type. Each would take two kernels."""
     if not backend().is_accelerator:
-        return jax.tree.map(jnp.sum, tree)
+        return jax.tree.map(lambda leaf: leaf.sum(tuple(range(axes))), tree)
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, list(joined(jnp.stack(leaves)).reshape(len(leaves), -1).sum(1)))
+    rows = [leaf.reshape(math.prod(leaf.shape[:axes]), -1).T for leaf in leaves]
+    sums = jnp.split(joined(jnp.concatenate(rows)).sum(1), np.cumsum([len(part) for part in rows[:-1]]))
+    return structure.unflatten(part.reshape(leaf.shape[axes:]) for part, leaf in zip(sums, leaves, strict=True))
 
 
 @jax.custom_jvp

@@ -26,7 +26,11 @@ Grid = Mapping[str, Sequence[Any]]
 Point = dict[str, Any]
 _DEFAULT_SEEDS = 3
 _LAST_UPDATES = 10
-_OF_PPO = [*(field.name for field in fields(Hyper) if field.name in PPOConfig.model_fields), "final_clip"]
+_OF_PPO = [
+    *(field.name for field in fields(Hyper) if field.name in PPOConfig.model_fields),
+    "final_clip",
+    "floor_steps",
+]
 _OF_PPO += [f"{name}_schedule" for name in ("learning_rate", "clip", "entropy_coef")]
 _OF_SELF_PLAY = ["snapshot_every", "latest_share", "turn_length", "elo_k"]
 _FREE = re.compile(rf"total_steps|(groups\..+\.)?ppo\.({'|'.join(_OF_PPO)})|self_play\.({'|'.join(_OF_SELF_PLAY)})")

@@ -11,6 +11,7 @@ from typing import Any
 from jaxrl.commands.limits import estimate_bytes
 from jaxrl.config.schema import Config
 from jaxrl.envs.jax.worlds import JaxWorlds
+from jaxrl.envs.worlds import Worlds
 from jaxrl.runtime.backend import backend
 from jaxrl.training.setup import Setup
 
@@ -32,9 +33,13 @@ def sized(config: Config, worlds: JaxWorlds, devices: Sequence[Any], memory: int
         return config
     budget = config.total_steps if "total_steps" in config.model_fields_set else _FULL_STEPS
     most = min(_FULL_SCALE * budget // _FULL_STEPS, _FULL_SCALE * len(devices))
-    slots = sum(group.capacity for group in worlds.spec.groups.values())
-    candidates = (_scaled(config, 2**power, slots) for power in reversed(range(1, most.bit_length())))
+    candidates = (_scaled(config, 2**power, worlds) for power in reversed(range(1, most.bit_length())))
     return next(filter(fits, candidates), config)
+
+
+def fewer(count: int, worlds: Worlds) -> int:
+    """A number of worlds, halved for each doubling of their slots."""
+    return count >> round(math.log2(max(worlds.spec.slots / _SLOTS_A_WORLD, 1)))
 
 
 def describe_sizes(config: Config) -> str:
@@ -50,15 +55,12 @@ def _gives_a_size(config: Config) -> bool:
     return "num_envs" in config.env.model_fields_set or bool(of_ppo & {"rollout_length", "minibatch_size"})
 
 
-def _scaled(config: Config, scale: int, slots: int) -> Config:
-    worlds = scale * _DEFAULTS.env.num_envs * _DEFAULTS.ppo.rollout_length // _ROLLOUT_LENGTH
-    worlds = max(worlds >> round(math.log2(max(slots / _SLOTS_A_WORLD, 1))), _DEFAULTS.env.num_envs)
-    minibatch, steps = scale * _DEFAULTS.ppo.minibatch_size, scale * _FULL_STEPS // _FULL_SCALE
-    return _with_sizes(config, worlds, _ROLLOUT_LENGTH, minibatch, steps)
-
-
-def _with_sizes(config: Config, worlds: int, length: int, minibatch: int, steps: int) -> Config:
-    """`steps` counts only if the config gives no `total_steps`."""
-    ppo = config.ppo.model_copy(update={"rollout_length": length, "minibatch_size": minibatch})
-    budget = {} if "total_steps" in config.model_fields_set else {"total_steps": steps}
-    return config.with_env(num_envs=worlds).model_copy(update={"ppo": ppo, **budget})
+def _scaled(config: Config, scale: int, worlds: Worlds) -> Config:
+    count = scale * _DEFAULTS.env.num_envs * _DEFAULTS.ppo.rollout_length // _ROLLOUT_LENGTH
+    keys = {
+        "env.num_envs": max(fewer(count, worlds), _DEFAULTS.env.num_envs),
+        "ppo.rollout_length": _ROLLOUT_LENGTH,
+        "ppo.minibatch_size": scale * _DEFAULTS.ppo.minibatch_size,
+    }
+    budget = {} if "total_steps" in config.model_fields_set else {"total_steps": scale * _FULL_STEPS // _FULL_SCALE}
+    return config.with_keys(keys).model_copy(update=budget)

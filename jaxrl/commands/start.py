@@ -11,13 +11,16 @@ from typing import Any
 import jax
 
 from jaxrl.commands.limits import check_memory, explaining_a_full_disk, explaining_exhaustion, memory_of
+from jaxrl.commands.rules import ruled_keys
 from jaxrl.commands.sizing import describe_sizes, sized
 from jaxrl.config.load import ConfigSource, to_data, translation_notes
 from jaxrl.config.schema import Config
 from jaxrl.config.stored import as_trained, stored_config, with_network_of
 from jaxrl.config.values import flatten
+from jaxrl.envs.host.worlds import PythonWorlds
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.registry import OBJECT, config_and_env, open_worlds
+from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.reporting.display import say
 from jaxrl.runtime import cluster
@@ -109,6 +112,7 @@ def open_trainer(
         if isinstance(worlds, JaxWorlds):
             config = _with_sizes(request, worlds, devices, runs)
             worlds = worlds.with_count(config.env.num_envs)
+        config = _with_rules(config, worlds)
         setup = Setup.of(worlds, config, devices, signals)
         if not setup.learning:
             raise ConfigError("Every group is set to play at random, so there is nothing to train.")
@@ -154,11 +158,18 @@ def how_to_go_on(command: str, request: Request, **objects: object) -> str:
 def _following_earlier_runs(config: Config, folder: Path, resume: bool) -> Config:
     with suppress(ConfigError):  # giving a config is the way past a damaged one; `init_from` is checked later
         if resume and run_folder.holds_run(folder):
-            return as_trained(config, stored_config(folder / run_folder.CONFIG_FILE))
+            run = stored_config(folder / run_folder.CONFIG_FILE)
+            config = as_trained(config, run)
+            return config if config.total_steps == run.total_steps else _floors_until(run.total_steps // 2, config)
         if config.init_from:
             earlier = open_given(Path(config.init_from).expanduser()).run_dir
-            return with_network_of(config, stored_config(earlier / run_folder.CONFIG_FILE))
+            return with_network_of(_floors_until(0, config), stored_config(earlier / run_folder.CONFIG_FILE))
     return config
+
+
+def _floors_until(decisions: int, config: Config) -> Config:
+    """Floors that came back would undo what a trained policy has learnt."""
+    return config.with_keys({"ppo.floor_steps": decisions}) if config.ppo.floor_steps is None else config
 
 
 def _with_sizes(request: Request, worlds: JaxWorlds, devices: list[Any], runs: int) -> Config:
@@ -168,6 +179,14 @@ def _with_sizes(request: Request, worlds: JaxWorlds, devices: list[Any], runs: i
     if config is not request.config:
         say(f"No size is given, so it is sized for the device: {describe_sizes(config)}")
     return config
+
+
+def _with_rules(config: Config, worlds: Worlds) -> Config:
+    if keys := ruled_keys(config, worlds, cluster.process_count()):
+        say(f"Chosen for this world and budget: {' '.join(f'{key}={value}' for key, value in keys.items())}")
+    if isinstance(worlds, PythonWorlds) and "env.num_envs" in keys:
+        worlds.set_count(cluster.share_of(keys["env.num_envs"]))
+    return config.with_keys(keys)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Every config key, with its default and its meaning. docs/config.md is generated from this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, WrapValidator, model_validator
@@ -42,9 +42,9 @@ class EnvConfig(Section):
     """Named numbers that reach the world as it runs. Each is a constant, a sampler such as `{uniform: [0, 2]}`,
     or a list of lessons."""
     num_envs: Count = 64
-    """How many worlds run side by side. For Unity it is the number of builds, and 1 unless it is set. On an
-    accelerator, a run of JAX worlds [chooses](accelerators.md#sizes) this, `ppo.rollout_length` and
-    `ppo.minibatch_size`, unless one of them is set."""
+    """How many worlds run side by side. For Unity it is the number of builds, and 1 unless it is set. Python
+    worlds are [fewer](learning.md#keys-that-follow-the-world). On an accelerator, a run of JAX worlds
+    [chooses](accelerators.md#sizes) this, `ppo.rollout_length` and `ppo.minibatch_size`, unless one of them is set."""
     capacity: Count | None = None
     """For a Python environment: the most agents that a world may hold at once. Unset, it is inferred and
     grows when more appear, at the price of a rare recompilation."""
@@ -116,7 +116,7 @@ class NetworkConfig(Section):
 
 class PPOConfig(Section):
     rollout_length: Count = 64
-    """Ticks of every world between updates."""
+    """Ticks of every world between updates. [Rules](learning.md#keys-that-follow-the-world) may choose another."""
     stagger: bool = True
     """Bring worlds [out of step](learning.md#worlds-in-step) if all their episodes have one length, above
     `rollout_length` and 100 ticks."""
@@ -124,12 +124,13 @@ class PPOConfig(Section):
     """Decisions in a packed row, which is how far gradients flow back through the memory. The memory
     itself lasts for the whole life."""
     minibatch_size: Count = 1024
-    """Decisions in a gradient step, at most. It is rounded down to whole rows, and is at least one row."""
+    """Decisions in a gradient step, at most. It is rounded down to whole rows, and is at least one row.
+    [Rules](learning.md#keys-that-follow-the-world) may choose another."""
     epochs: Count = 2
-    """How often each decision is trained on."""
+    """How often each decision is trained on. In Python worlds it is 4."""
     optimizer: Annotated[Literal["adam", "muon"], Word] = "adam"
     """`muon` orthogonalises the steps of the hidden matrices. It often needs fewer decisions, and each step
-    costs more, so it suits slow worlds and large minibatches."""
+    costs more, so it is the default only for Python worlds and for images."""
     learning_rate: NonNegative = 2e-3
     """The step size at the start of the run."""
     learning_rate_schedule: Schedule = "linear"
@@ -156,6 +157,15 @@ class PPOConfig(Section):
     """The weight of the bonus for keeping actions varied."""
     entropy_coef_schedule: Schedule = "constant"
     """As `learning_rate_schedule`, for `entropy_coef`."""
+    entropy_floor: Fraction = 0.6
+    """While a discrete branch has less than this share of random play's entropy, its bonus is
+    [larger](learning.md#floors). The share falls linearly, to zero at `floor_steps`."""
+    usage_floor: Fraction = 0.5
+    """The same for how often each discrete action is taken, over all states, as a share of how often random play
+    takes it."""
+    floor_steps: Whole | None = None
+    """The decisions after which both floors are gone. `null` is half of the run's first `total_steps`, or 0 with
+    `init_from`."""
     value_coef: NonNegative = 0.5
     """The weight of the critic's loss."""
     adam_epsilon: Positive = 1e-5
@@ -300,9 +310,21 @@ class Config(Section):
     def with_env(self, **changes: Any) -> Self:
         return self.model_copy(update={"env": self.env.model_copy(update=changes)})
 
+    def is_set(self, name: str) -> bool:
+        """`name` is `SECTION.KEY`."""
+        section, key = name.split(".")
+        return key in getattr(self, section).model_fields_set
+
+    def with_keys(self, keys: Mapping[str, Any]) -> Self:
+        """Each is `SECTION.KEY`. The values are not checked."""
+        for name, value in keys.items():
+            section, key = name.split(".")
+            self = self.model_copy(update={section: getattr(self, section).model_copy(update={key: value})})
+        return self
+
     def unstaggered(self) -> Self:
         """For worlds that are played and not learnt from."""
-        return self.model_copy(update={"ppo": self.ppo.model_copy(update={"stagger": False})})
+        return self.with_keys({"ppo.stagger": False})
 
     def for_group(self, name: str) -> Self:
         """This config with the group's own `network` and `ppo` keys in force."""

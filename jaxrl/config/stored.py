@@ -11,7 +11,8 @@ S = TypeVar("S", bound=Section)
 # A run's config lists every key of its time. These came after format version 1, and this is how its runs learnt.
 _BEFORE = Config.model_validate(
     {
-        "ppo": {"advantage_floor": 0, "robust_moments": False, "bound_actions": False, "stagger": False},
+        "ppo": {"robust_moments": False, "bound_actions": False, "stagger": False}
+        | dict.fromkeys(("advantage_floor", "entropy_floor", "usage_floor"), 0),
         "signals": {"auto": False},
     }
 )

@@ -10,6 +10,7 @@ from jaxrl.arrays.packed import merge_axes, take
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.model import Weights
 from jaxrl.policy.normalize import value_scale
+from jaxrl.ppo.floors import floors_loss, usage_of
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup
 from jaxrl.rollout.trajectory import Decision
@@ -77,8 +78,12 @@ def ppo_loss(
         clip_fraction=ratio != clipped,
         signals=_signal_losses(setup, weights, states, batch, (distribution, value, features)),
     )
-    sums = sum_each(jax.tree.map(lambda term: jnp.where(batch.valid, term, 0).astype(jnp.float32), terms))
+    terms = jax.tree.map(lambda term: jnp.where(batch.valid, term, 0).astype(jnp.float32), terms)
+    usage = usage_of(distribution.log_probs, batch.valid) if distribution.log_probs.size else None
+    sums, usage = sum_each((terms, usage), axes=2)
     loss = sums.policy_loss + hyper.value_coef * sums.value_loss - hyper.entropy_coef * sums.entropy
+    if usage is not None:
+        loss += floors_loss(usage, hyper)
     if setup.ppo.bound_actions and (bounded := setup.model.group.actions.is_bounded()).any():
         beyond = jnp.where(batch.valid[..., None] & bounded, jnp.abs(distribution.mean) - _MEAN_LIMIT, 0)
         loss += _BOUNDS_COEF * jnp.square(jax.nn.relu(beyond)).sum()

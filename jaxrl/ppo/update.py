@@ -93,10 +93,15 @@ def _run_epochs(
     minibatches = minibatch_count(rows, size)
     orders = jax.vmap(shuffle, (None, 0))(rows, jax.random.split(collectives.own_key(key), epochs))
 
+    fixed = learner.weights  # an accelerator would spend kernels on moments that were carried through the loop
+
+    def with_moments(learner: Learner) -> Learner:
+        return learner.replace(weights=fixed.replace(params=learner.weights.params))
+
     def step(state: _Loop) -> _Loop:
         number, learner, totals = state
         batch = gather(minibatch(rows, orders[number // minibatches], number % minibatches, minibatches, size))
-        learner, sums, drifted = gradient_step(setup, learner, batch, hyper)
+        learner, sums, drifted = gradient_step(setup, with_moments(learner), batch, hyper)
         return jnp.where(drifted, epochs * minibatches, number + 1), learner, jax.tree.map(jnp.add, totals, sums)
 
     zero = jnp.zeros((), jnp.float32)
@@ -106,7 +111,7 @@ def _run_epochs(
     _, learner, totals = wide_while(
         lambda state: state[0] < epochs * minibatches, step, (jnp.int32(0), learner, totals)
     )
-    return learner, totals
+    return with_moments(learner), totals
 
 
 def gradient_step(

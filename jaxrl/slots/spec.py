@@ -63,6 +63,11 @@ class WorldSpec:
     groups: dict[str, GroupSpec]
     num_teams: int = 1
     rule: EpisodeRule = field(default_factory=EpisodeRule)
+    takes_turns: bool = False  # it is known that one agent decides on each tick
+
+    @property
+    def slots(self) -> int:
+        return sum(group.capacity for group in self.groups.values())
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, PPOConfig
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights, build_models, learning
@@ -92,7 +92,12 @@ class Setup:
     def hypers(self, decisions: int) -> dict[str, Hyper]:
         signals, progress = self.config.signals, decisions / self.config.total_steps
         strengths = {name: np.float32(getattr(signals, name).strength_at(decisions)) for name in signals.names}
-        return {name: Hyper.at(progress, group.ppo).replace(strengths=strengths) for name, group in self.groups.items()}
+
+        def of(ppo: PPOConfig) -> Hyper:
+            end = self.config.total_steps / 2 if ppo.floor_steps is None else ppo.floor_steps
+            return Hyper.at(progress, ppo, 1 - decisions / end if decisions < end else 0).replace(strengths=strengths)
+
+        return {name: of(group.ppo) for name, group in self.groups.items()}
 
     def new_learners(self, names: Sequence[str], key: jax.Array) -> dict[str, Learner]:
         keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))

@@ -47,6 +47,8 @@ def equal_keys(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int,
         "ppo.rollout_length": ticks,
         "ppo.minibatch_size": minibatch,
         "ppo.epochs": epochs,
+        "ppo.optimizer": "adam",
+        "ppo.floor_steps": 0,
         "ppo.learning_rate": 1e-3,
         "ppo.learning_rate_schedule": "constant",
     }

@@ -53,7 +53,7 @@ def test_an_unrolled_scan_of_any_length_gives_what_a_plain_one_does(length):
 
 def test_sums_taken_together_have_the_same_gradients():
     def weighted(x):
-        sums = sum_each({"a": x, "b": x * x, "c": -x})
-        return sums["a"] + 2 * sums["b"] + 4 * sums["c"]
+        sums = sum_each({"a": x, "b": x * x, "c": x[..., None, None] ** jnp.arange(1, 7).reshape(3, 2)}, axes=2)
+        return sums["a"] + 2 * sums["b"] + 4 * sums["c"][1, 0] - sums["c"][0, 1]
 
     assert_same_on_both(jax.value_and_grad(weighted), jnp.arange(6.0).reshape(2, 3))

@@ -60,7 +60,7 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
         specs[name] = GroupSpec(name, min(slots, limit or slots), *pair)
         if config.for_group(name).network.critic == "world_state":
             specs[name] = replace(specs[name], world_state_size=len(world_state(probe)))
-    return WorldSpec(_few_enough(specs), max(1, len(config.env.teams)))
+    return WorldSpec(_few_enough(specs), max(1, len(config.env.teams)), takes_turns=probe.takes_turns)
 
 
 def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSpec:

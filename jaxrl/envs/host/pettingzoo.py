@@ -133,6 +133,8 @@ class ParallelWorld(_AgentsWorld):
 class AecWorld(_AgentsWorld):
     """A tick is one agent's move. The turns on which the ended are only shown out take no tick."""
 
+    takes_turns = True
+
     def reset(self, seed: int | None) -> TickReport:
         self.env.reset(seed=seed)
         report = self._report({})

@@ -38,6 +38,7 @@ class World(ABC):
     """One copy of an environment."""
 
     can_rest = True  # it can stand still between episodes while the others go on
+    takes_turns = False
 
     def __init__(self, env: Any) -> None:
         self.env = env

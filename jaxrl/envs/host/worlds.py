@@ -91,13 +91,26 @@ class HostWorlds(Worlds, ABC):
         print(f"{what}. It is restarted, and its lives are truncated.", file=sys.stderr, flush=True)
 
 
-class LocalWorlds(HostWorlds):
+class PythonWorlds(HostWorlds, ABC):
+    """Those of a Gymnasium or PettingZoo environment."""
+
+    is_given = False  # by the user, ready-made, so that their number is fixed
+
+    @abstractmethod
+    def set_count(self, count: int) -> None:
+        """Before `start`."""
+
+
+class LocalWorlds(PythonWorlds):
     """`source` is given for an environment that cannot be built again."""
 
     def __init__(self, spec: WorldSpec, count: int, recipe: Recipe, source: Source | None = None) -> None:
         super().__init__(spec, count, recipe.config)
-        self.lanes = [range(count)]
-        self._recipe, self._source = recipe, source
+        self._recipe, self._source, self.is_given = recipe, source, source is not None
+        self.set_count(count)
+
+    def set_count(self, count: int) -> None:
+        self.count, self.lanes = count, [range(count)]
 
     @property
     def source(self) -> Source:
@@ -126,19 +139,22 @@ class LocalWorlds(HostWorlds):
         self.runner.set_lessons(self._lessons)
 
 
-class PooledWorlds(HostWorlds):
+class PooledWorlds(PythonWorlds):
     """Each worker has a share of each lane. One that dies or hangs is replaced."""
 
     def __init__(self, spec: WorldSpec, count: int, recipe: Recipe) -> None:
         super().__init__(spec, count, recipe.config)
-        workers = min(recipe.config.env.workers, count)
-        self.lanes = _split(range(count), min(2, count // workers))
-        self._shares = [list(share) for share in zip(*(_split(lane, workers) for lane in self.lanes), strict=True)]
         self._recipe = pickled(
             recipe, "The environment cannot be sent to workers", "Set env.workers=0, or use FILE.py:factory"
         )
         self._remotes: list[Remote] = []
         self._blocks: list[Block] = []  # all stay until the end: a worker may still be about to open an old one
+        self.set_count(count)
+
+    def set_count(self, count: int) -> None:
+        workers = min(self._config.env.workers, count)
+        self.count, self.lanes = count, _split(range(count), min(2, count // workers))
+        self._shares = [list(share) for share in zip(*(_split(lane, workers) for lane in self.lanes), strict=True)]
         self._unstarted = [set(range(len(self.lanes))) for _ in range(workers)]  # lanes that await their reset
         self._lost: list[set[int]] = [set() for _ in range(workers)]  # lanes whose tick will never come
 

@@ -1,0 +1,42 @@
+"""Keys that follow the world and the budget, where a config leaves them unset. docs/results.md has the ablations."""
+
+from typing import Any
+
+from jaxrl.commands.sizing import fewer
+from jaxrl.config.schema import Config
+from jaxrl.envs.host.worlds import PythonWorlds
+from jaxrl.envs.worlds import Worlds
+from jaxrl.policy.inputs import CNN, plan_inputs
+
+_WORLDS, _MINIBATCH, _STEPS = 16, 512, 1_000_000  # of Python worlds, and the budget beyond which both grow
+_MOST_GROWTH, _FEWEST_WORLDS, _MOST_TURNS = 4, 8, 8
+
+
+def ruled_keys(config: Config, worlds: Worlds, processes: int) -> dict[str, Any]:
+    """By their dotted names. An ML-Agents file has defaults of its own."""
+    if config.mlagents:
+        return {}
+    keys = _for_python(config, worlds, processes) if isinstance(worlds, PythonWorlds) else {}
+    if keys or _sees_images(config, worlds):  # beside the world's cost or a CNN's, Muon's is small
+        keys["ppo.optimizer"] = "muon"
+    return {name: value for name, value in keys.items() if not config.is_set(name)}
+
+
+def _for_python(config: Config, worlds: PythonWorlds, processes: int) -> dict[str, Any]:
+    """Their decisions are dear and few, so updates are more frequent and learn more from each."""
+    growth = min(1 << max((config.total_steps // _STEPS).bit_length() - 1, 0), _MOST_GROWTH)
+    to_be_busy = processes * max(2 * config.env.workers, 1)  # a worker has a world in each of two lanes
+    count = max(fewer(growth * _WORLDS, worlds), _FEWEST_WORLDS, to_be_busy)
+    keys = {} if worlds.is_given else {"env.num_envs": count}
+    if worlds.spec.takes_turns:  # or each agent would have only a few decisions before its return is left to the critic
+        keys["ppo.rollout_length"] = config.ppo.rollout_length * min(worlds.spec.slots, _MOST_TURNS)
+    return keys | {"ppo.minibatch_size": growth * _MINIBATCH, "ppo.epochs": 4}
+
+
+def _sees_images(config: Config, worlds: Worlds) -> bool:
+    return any(
+        part.form == CNN
+        for name, group in worlds.spec.groups.items()
+        if not config.plays_randomly(name)
+        for part in plan_inputs(group, config.for_group(name).network).values()
+    )
