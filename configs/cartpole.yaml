@@ -1,3 +1,1 @@
-total_steps: 300k
-env:
-  id: gymnasium:CartPole-v1
+{env: "gymnasium:CartPole-v1", total_steps: 300k}

@@ -3,14 +3,4 @@ total_steps: 500k
 env:
   id: pettingzoo:connect_four_v3
   teams: {red: player_0, black: player_1}
-network:
-  memory: none  # the board says everything
-ppo:
-  optimizer: muon
-  minibatch_size: 512
-  epochs: 2
-  learning_rate: 4e-3
-  gamma: 0.9  # a quick win is worth more
-  gae_lambda: 0.8
-  entropy_coef: 0.1
 self_play: true

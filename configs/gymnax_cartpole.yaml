@@ -1,3 +1,1 @@
-total_steps: 400k
-env:
-  id: gymnax:CartPole-v1
+{env: "gymnax:CartPole-v1", total_steps: 400k}

@@ -1,3 +1,1 @@
-total_steps: 1M
-env:
-  id: gymnax:Pendulum-v1
+{env: "gymnax:Pendulum-v1", total_steps: 1M}

@@ -1,4 +1,1 @@
-# The pole's speeds are hidden. Needs: pip install popgym
-total_steps: 600k
-env:
-  id: gymnasium:popgym:popgym-PositionOnlyCartPoleEasy-v0
+{env: "gymnasium:popgym:popgym-PositionOnlyCartPoleEasy-v0", total_steps: 600k}  # Needs: pip install popgym

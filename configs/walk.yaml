@@ -1,4 +1,1 @@
-# One agent walks from A to B. It takes a few seconds.
-total_steps: 150k
-env:
-  id: walk
+{env: "walk", total_steps: 150k}  # One agent walks from A to B. It takes a few seconds.
