@@ -58,7 +58,8 @@ def sum_each(tree: T, axes: int) -> T:
     leaves, structure = jax.tree.flatten(tree)
     rows = [leaf.reshape(math.prod(leaf.shape[:axes]), -1).T for leaf in leaves]
     sums = jnp.split(joined(jnp.concatenate(rows)).sum(1), np.cumsum([len(part) for part in rows[:-1]]))
-    return structure.unflatten(part.reshape(leaf.shape[axes:]) for part, leaf in zip(sums, leaves, strict=True))
+    shaped = [part.reshape(leaf.shape[axes:]) for part, leaf in zip(sums, leaves, strict=True)]
+    return jax.tree.unflatten(structure, shaped)
 
 
 @jax.custom_jvp

@@ -155,7 +155,7 @@ class PPOConfig(Section):
     """Where a falling `clip` ends."""
     entropy_coef: NonNegative = 0.01
     """The weight of the bonus for keeping actions varied."""
-    entropy_coef_schedule: Schedule = "constant"
+    entropy_coef_schedule: Schedule = "linear"
     """As `learning_rate_schedule`, for `entropy_coef`."""
     entropy_floor: Fraction = 0.6
     """While a discrete branch has less than this share of random play's entropy, its bonus is
