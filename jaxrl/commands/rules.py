@@ -1,5 +1,6 @@
 """Keys that follow the world and the budget, where a config leaves them unset. docs/results.md has the ablations."""
 
+import math
 from typing import Any
 
 from jaxrl.commands.sizing import fewer
@@ -7,9 +8,11 @@ from jaxrl.config.schema import Config
 from jaxrl.envs.host.worlds import PythonWorlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.policy.inputs import CNN, plan_inputs
+from jaxrl.slots.spec import GroupSpec
 
 _WORLDS, _MINIBATCH, _STEPS = 16, 512, 1_000_000  # of Python worlds, and the budget beyond which both grow
 _MOST_GROWTH, _FEWEST_WORLDS, _MOST_TURNS = 4, 8, 8
+_FEW_DIMENSIONS, _LEAST_STD = 2, 0.2
 
 
 def ruled_keys(config: Config, worlds: Worlds, processes: int) -> dict[str, Any]:
@@ -17,8 +20,13 @@ def ruled_keys(config: Config, worlds: Worlds, processes: int) -> dict[str, Any]
     if config.mlagents:
         return {}
     keys = _for_python(config, worlds, processes) if isinstance(worlds, PythonWorlds) else {}
-    if keys or _sees_images(config, worlds):  # beside the world's cost or a CNN's, Muon's is small
+    groups = [group for name, group in worlds.spec.groups.items() if not config.plays_randomly(name)]
+    if keys or any(_sees_images(config, group) for group in groups):  # beside their cost, Muon's is small
         keys["ppo.optimizer"] = "muon"
+    if (dimensions := max((group.actions.continuous_size for group in groups), default=0)) > _FEW_DIMENSIONS:
+        # The noise of all joints together stays the same. With more, a body is thrown over and learns to move so.
+        std = config.network.initial_std * math.sqrt(_FEW_DIMENSIONS / dimensions)
+        keys["network.initial_std"] = max(round(std, 2), _LEAST_STD)
     return {name: value for name, value in keys.items() if not config.is_set(name)}
 
 
@@ -33,10 +41,5 @@ def _for_python(config: Config, worlds: PythonWorlds, processes: int) -> dict[st
     return keys | {"ppo.minibatch_size": growth * _MINIBATCH, "ppo.epochs": 4}
 
 
-def _sees_images(config: Config, worlds: Worlds) -> bool:
-    return any(
-        part.form == CNN
-        for name, group in worlds.spec.groups.items()
-        if not config.plays_randomly(name)
-        for part in plan_inputs(group, config.for_group(name).network).values()
-    )
+def _sees_images(config: Config, group: GroupSpec) -> bool:
+    return any(part.form == CNN for part in plan_inputs(group, config.for_group(group.name).network).values())

@@ -102,7 +102,8 @@ class NetworkConfig(Section):
     init: Literal["orthogonal", "fan_in"] = "orthogonal"
     """`fan_in` starts with larger weights, as ML-Agents does, which suit its small learning rates."""
     initial_std: Positive = 0.6
-    """The starting spread of continuous actions, where 1 is half the range of a bounded Box."""
+    """The starting spread of continuous actions, where 1 is half the range of a bounded Box. With more than two
+    of them it is [lower](learning.md#keys-that-follow-the-world)."""
 
     @property
     def users_code(self) -> list[str]:

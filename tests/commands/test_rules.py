@@ -52,6 +52,11 @@ def test_a_jax_world_gets_muon_only_for_images():
     assert ruled({"env.id": "gymnax:Breakout-MinAtar", "network.encoders.obs": "mlp"}) == {}
 
 
+@pytest.mark.parametrize(("world", "std"), [("Pendulum-v1", None), ("HalfCheetah-v5", 0.35), ("Humanoid-v5", 0.21)])
+def test_many_continuous_actions_each_start_with_less_noise(world, std):
+    assert ruled({"env.id": f"gymnasium:{world}"}).get("network.initial_std") == std
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_run_says_what_was_chosen_writes_it_down_and_keeps_it_under_another_budget(workers, capsys):
     config = CARTPOLE | {"env.workers": workers, "network": {"hidden": 8, "memory": "none"}, "ppo.rollout_length": 4}
