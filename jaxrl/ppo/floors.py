@@ -34,7 +34,7 @@ def usage_of(log_probs: jax.Array, valid: jax.Array) -> Usage:
 
 
 def floors_loss(usage: Usage, hyper: Hyper) -> jax.Array:
-    """`usage` is summed over this device's decisions. Only the gradient means anything.
+    """`usage` is summed over this device's decisions. It is 0, and only has a gradient.
 
     That is an entropy bonus's, whose weight for a branch is the share by which its entropy falls short; and that of
     `fair · relu(log(usage_floor · fair / used))` for each action. The entropy alone would not do: a policy can give up
@@ -43,4 +43,10 @@ def floors_loss(usage: Usage, hyper: Hyper) -> jax.Array:
     used, fair, entropy, most = collectives.total(jax.lax.stop_gradient(usage))
     shortfall = jax.nn.relu(hyper.entropy_floor - entropy / (most + 1e-8))
     pull = jnp.where((used < hyper.usage_floor * fair) & (fair >= _LEAST_USES), fair / (used + 1e-6), 0)
-    return -(pull * usage.used).sum() - (shortfall * usage.entropy).sum()
+    return _gradient_of(-(pull * usage.used).sum() - (shortfall * usage.entropy).sum())
+
+
+_gradient_of = jax.custom_jvp(
+    lambda loss: jnp.zeros_like(loss)
+)  # a value that means nothing need not cost a GPU a kernel
+_gradient_of.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), tangents[0]))
