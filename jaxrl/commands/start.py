@@ -18,10 +18,11 @@ from jaxrl.config.schema import Config
 from jaxrl.config.stored import as_trained, stored_config, with_network_of
 from jaxrl.config.values import flatten
 from jaxrl.envs.host.worlds import PythonWorlds
+from jaxrl.envs.jax.hazards import LOST_ABS, can_lose_abs, has_max_of_abs
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.registry import OBJECT, config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, warn
 from jaxrl.reporting.display import say
 from jaxrl.runtime import cluster
 from jaxrl.runtime.devices import describe_device, find_device, find_devices, use_compilation_cache
@@ -112,6 +113,8 @@ def open_trainer(
         if isinstance(worlds, JaxWorlds):
             config = _with_sizes(request, worlds, devices, runs)
             worlds = worlds.with_count(config.env.num_envs)
+            if can_lose_abs(device) and has_max_of_abs(worlds.step_jaxpr):
+                warn(LOST_ABS, set())
         config = _with_rules(config, worlds)
         setup = Setup.of(worlds, config, devices, signals)
         if not setup.learning:

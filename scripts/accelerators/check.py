@@ -16,7 +16,7 @@ from accelerators import steps
 from accelerators.steps import Facts, Failure, Shell
 from accelerators.table import markdown
 
-_FIRST_SHARE, _SECOND_SHARE = 0.7, 0.85  # of the time, by which the checks and then the timed run have to end
+_FIRST_SHARE, _SECOND_SHARE = 0.8, 0.88  # of the time, by which the checks and then the timed run have to end
 _SPARE_SECONDS = 5
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -85,7 +85,7 @@ class TeamArena(SlotEnv):
         died = was_alive & (health == 0)
         clock = jnp.where(died, 0, state.clock + 1)
         respawns = ~was_alive & (clock >= self.respawn_delay)
-        on_hill = (health > 0) & (jnp.abs(position - self.size // 2).max(1) <= HILL)
+        on_hill = (health > 0) & (distances(position, jnp.full((1, 2), self.size // 2))[:, 0] <= HILL)
         holders, losses = (flags.reshape(2, -1).sum(1) for flags in (on_hill, died))
         points = KILL * losses[::-1] + HOLD * (holders > holders[::-1])
         state = state._replace(

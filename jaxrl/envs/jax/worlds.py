@@ -63,7 +63,8 @@ class JaxWorlds(Worlds):
         self._state_types = self._settle_state_types(key, params)
         _check_params(config, asked)
         first, _ = jax.eval_shape(self._reset_one, key, self._params.last)
-        _, tick, _, _ = jax.eval_shape(self._step_one, key, first, self._action_types())
+        step, (_, tick, _, _) = jax.make_jaxpr(self._step_one, return_shape=True)(key, first, self._action_types())
+        self.step_jaxpr = step.jaxpr
         self.stat_names = tuple(tick.world.stats)
 
     def with_count(self, count: int) -> Self:
