@@ -1,11 +1,11 @@
 """The ways in which a run can fail, and how each is worded for the user."""
 
+import contextlib
 import difflib
 import importlib
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from io import StringIO
 from pathlib import Path
 from types import ModuleType
@@ -57,16 +57,19 @@ def warn(message: str, already: set[str]) -> None:
 _USERS_OWN = "_jaxrl_users_own"  # on an exception: its traceback from a worker, or else the empty string
 
 
-@contextmanager
+@contextlib.contextmanager
 def users_code() -> Iterator[None]:
-    """Mark whatever is raised inside as the user's own, so that only their frames are shown.
+    """Mark what is raised inside as the user's own if it came through their code, so that only that is shown.
 
     The exception itself passes through: a Python caller can catch it by its own type.
     """
     try:
         yield
     except Exception as error:
-        vars(error).setdefault(_USERS_OWN, "")
+        files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        ours = [*_folders_of("jaxrl", "jax", "jaxlib", "flax", "numpy"), Path(contextlib.__file__)]
+        if not all(any(map(file.is_relative_to, ours)) for file in files):
+            vars(error).setdefault(_USERS_OWN, "")
         raise
 
 
@@ -74,8 +77,9 @@ def is_from_users_code(error: BaseException) -> bool:
     return _USERS_OWN in vars(error)
 
 
-def with_remote_traceback(error: Exception, text: str) -> Exception:
-    vars(error)[_USERS_OWN] = text
+def with_remote_traceback(error: Exception, text: str, is_users: bool) -> Exception:
+    if is_users:
+        vars(error)[_USERS_OWN] = text
     error.add_note(f"It was raised in a worker process:\n{text}")
     return error
 
@@ -84,8 +88,7 @@ def users_traceback(error: BaseException) -> str:
     """The traceback from where the trainer called the user's code, without the frames of JAX and Flax."""
     if remote := vars(error).get(_USERS_OWN):
         return remote
-    libraries = [sys.modules.get(name) for name in ("jaxrl", "jax", "jaxlib", "flax")]
-    hidden = [Path(module.__file__).parent for module in libraries if module and module.__file__]
+    hidden = _folders_of("jaxrl", "jax", "jaxlib", "flax")
     report = traceback.TracebackException.from_exception(error)
     frames = report.stack
     last_of_ours = max(i for i, frame in enumerate(frames) if Path(frame.filename).is_relative_to(hidden[0]))
@@ -99,6 +102,10 @@ def users_traceback(error: BaseException) -> str:
     if "JAX has removed" in str(error.__cause__):
         report.__cause__ = None
     return "".join(report.format())
+
+
+def _folders_of(*packages: str) -> list[Path]:
+    return [Path(module.__file__).parent for module in map(sys.modules.get, packages) if module and module.__file__]
 
 
 def import_extra(module: str, requirements: str) -> ModuleType:

@@ -1,23 +1,37 @@
 """`jaxrl.check`: a short random run that holds a config and its environment to the contract."""
 
+import math
 import time
 from collections import defaultdict
 from typing import Any
 
 import jax
 import numpy as np
+from gymnasium import spaces
 
 from jaxrl.commands.limits import check_memory, estimate_bytes
 from jaxrl.config.load import ConfigSource, translation_notes
+from jaxrl.config.schema import Config
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
+from jaxrl.policy.inputs import ATTENTION, CNN, Input, plan_inputs
 from jaxrl.reporting.display import figure, say
 from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.play import play
 from jaxrl.rollout.players import random_players
-from jaxrl.rollout.summary import Metrics, add_up, mean_stats, name_summary, summarize, to_python, with_stats
+from jaxrl.rollout.summary import (
+    Metrics,
+    add_up,
+    mean_infos,
+    mean_stats,
+    name_summary,
+    summarize,
+    to_python,
+    with_stats,
+)
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime.devices import find_device, use_compilation_cache
+from jaxrl.slots.spaces import shape_of
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.setup import Setup
 
@@ -46,7 +60,8 @@ def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> 
         played, forbidden, is_zero_sum = _play_at_random(worlds, settings.seed)
         seen = with_stats(played, worlds.take_stats())
     say(f"{settings.env.id} keeps the contract over {seen['env_steps']:,} ticks of random play.")
-    _describe(worlds.spec, seen, forbidden, seen["env_steps"] // worlds.count)
+    say(f"It is {worlds.kind}.")
+    _describe(worlds.spec, settings, seen, forbidden, seen["env_steps"] // worlds.count)
     if is_zero_sum and not settings.self_play.enabled:
         teams = "" if worlds.spec.num_teams > 1 else "give the sides in env.teams (in a JAX world, `team`), and "
         say(f"Note: what one agent wins, another loses. To train against past policies, {teams}set self_play=true.")
@@ -59,7 +74,9 @@ def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> 
 def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float], bool]:
     """The metrics, the share of each group's actions that masks forbade, and whether the game seems zero-sum."""
     summaries, deadline, masks, stakes = [], None, defaultdict(list), np.zeros(2)
+    infos = []
     for trajectory, sums in play(worlds, random_players, seed, _LENGTH):
+        infos += worlds.last_infos()
         everyone = {name: group.replace(trained=group.presence.acting) for name, group in trajectory.groups.items()}
         summaries.append(to_python(jax.jit(summarize)(trajectory.replace(groups=everyone), sums)))
         for name, group in everyone.items():
@@ -73,7 +90,7 @@ def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float
     counts, means = name_summary(total)
     forbidden = {name: float(np.mean(~allowed)) for name in masks if (allowed := np.concatenate(masks[name])).size}
     return (
-        with_stats(counts | means, mean_stats(total)),
+        with_stats(counts | means, mean_stats(total) | mean_infos(infos, worlds.spec.groups)),
         forbidden,
         bool(counts["episodes"] and stakes[0] < 1e-3 * stakes[1]),
     )
@@ -86,10 +103,24 @@ def _stakes(trajectory: Trajectory, sums: EpisodeStats) -> tuple[float, float]:
     return np.abs(np.asarray(sums.episode_return())[np.asarray(trajectory.world.done)]).sum(), apart
 
 
-def _describe(spec: WorldSpec, seen: Metrics, forbidden: dict[str, float], ticks: int) -> None:
+def _layout(part: Input) -> str:
+    shape = part.prepared_shape
+    if part.form == CNN:
+        where = "" if len(part.axes) == 2 else f", {'last' if part.axes[2:] == (2,) else 'first'} (network.channels)"
+        where = f" from a stack of {shape_of(part.space)[0]} frames" if len(part.axes) == 4 else where
+        return f" as a picture of {shape[0]} x {shape[1]} with {shape[2]} channel{'s' * (shape[2] > 1)}{where}"
+    if part.form == ATTENTION:
+        return f" as a list of entities with {shape[1] - 1} features"
+    count = math.prod(shape)
+    return f" as {count:,} {'number' if isinstance(part.space, spaces.Box) else 'choice'}{'s' * (count > 1)}"
+
+
+def _describe(spec: WorldSpec, config: Config, seen: Metrics, forbidden: dict[str, float], ticks: int) -> None:
     for name, group in spec.groups.items():
         say(f"Group '{name}': {group.capacity} slot{'s' * (group.capacity > 1)}")
         say(f"  observes {' '.join(str(group.observation_space).split())[:200]}")
+        for part, planned in plan_inputs(group, config.for_group(name).network).items():
+            say(f"    {part} goes to {planned.encoder}{_layout(planned)}")
         say(f"  acts in  {' '.join(str(group.action_space).split())[:200]}")
         if forbidden.get(name):
             say(f"  its action_mask forbids {100 * forbidden[name]:.3g}% of the actions")

@@ -62,7 +62,7 @@ def _scores(worlds: Worlds, players_for: PlayersFor, seed: int, wanted: int, by_
     while True:
         scorer = Scorer(worlds.spec.rule.index(worlds.count), wanted, by_lives, seed)
         for trajectory, sums in rollouts:
-            scorer.add(trajectory, sums)
+            scorer.add(trajectory, sums, worlds.last_infos())
             if scorer.finished or (by_lives and scorer.idle_ticks > TICK_CAP):  # no one may ever be born again
                 break
         yield with_stats(scorer.result(), worlds.take_stats())

@@ -15,6 +15,7 @@ from jaxrl.config.section import Section
 from jaxrl.config.unity import pin_build
 from jaxrl.config.validate import validate
 from jaxrl.config.values import flatten, merged
+from jaxrl.config.wrappers import renamed
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest, warn
 
@@ -136,10 +137,12 @@ def _with_moved_world(data: Any, folders: list[Path]) -> Any:
 
 
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
-    """Make the files that `env.id`, `network` and `init_from` name absolute."""
+    """Make the files that `env.id`, `env.wrappers`, `network` and `init_from` name absolute."""
     if path == ("init_from",) and isinstance(value, str | os.PathLike):
         found = (folder / Path(value).expanduser() for folder in folders)
         return str(next((candidate.resolve() for candidate in found if candidate.exists()), value))
+    if path == ("env", "wrappers"):
+        return renamed(value, lambda name: pin(name, folders))
     if isinstance(value, Mapping) and path != ("env", "kwargs"):
         return {key: _pin_files(item, folders, (*path, key)) for key, item in value.items()}
     if path == ("env", "id"):

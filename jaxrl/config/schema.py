@@ -9,6 +9,7 @@ from jaxrl.config.lessons import Lessons
 from jaxrl.config.section import Section
 from jaxrl.config.unity import UNITY, UnityConfig
 from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, Whole, Word, flatten
+from jaxrl.config.wrappers import read_wrappers
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
 NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
@@ -35,9 +36,13 @@ Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if
 class EnvConfig(Section):
     id: str = "arena"
     """The world: `arena`, `ecosystem`, `walk`, `FILE.py:factory`, `package.module:factory`, `gymnasium:ID`,
-    `pettingzoo:ID`, `jaxmarl:NAME`, `gymnax:ID`, `unity:PATH` or `unity:editor`."""
+    `pettingzoo:ID`, `jaxmarl:NAME`, `gymnax:ID`, `craftax:ID`, `pgx:ID`, `jumanji:ID`, `brax:ID`,
+    `unity:PATH` or `unity:editor`."""
     kwargs: Annotated[dict[str, Any], Named] = {}
     """Keyword arguments for the world's factory."""
+    wrappers: Annotated[list[Any], BeforeValidator(read_wrappers)] = []
+    """[Wrappers](environments.md#wrappers) for each world, innermost first. Each is `package.module:Wrapper` or
+    `FILE.py:Wrapper`, alone or with a dict of its arguments."""
     params: Annotated[dict[str, Lessons], Named] = {}
     """Named numbers that reach the world as it runs. Each is a constant, a sampler such as `{uniform: [0, 2]}`,
     or a list of lessons."""
@@ -81,6 +86,9 @@ class NetworkConfig(Section):
     encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
     """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
     wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
+    channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
+    """Which axis of a [picture](encoders.md#pictures) holds its channels or frames. `square` is the narrower guess
+    that runs of format version 1 keep."""
     memory: Annotated[Literal["lstm", "gru", "none"], Word, WrapValidator(_or_reference)] = "lstm"
     """What an agent remembers with, from its birth to its end. It may also be [your own](extending.md#a-memory), as
     `FILE.py:Module`."""

@@ -9,17 +9,24 @@ from jaxrl.config.section import Section
 
 S = TypeVar("S", bound=Section)
 # A run's config lists every key of its time. These came after format version 1, and this is how its runs learnt.
+NETWORK_BEFORE = {"channels": "square"}
 _BEFORE = Config.model_validate(
     {
         "ppo": {"robust_moments": False, "bound_actions": False, "stagger": False}
         | dict.fromkeys(("advantage_floor", "entropy_floor", "usage_floor"), 0),
         "signals": {"auto": False},
+        "network": NETWORK_BEFORE,
     }
 )
 
 
 def stored_config(path: Path) -> Config:
-    return _with_learning_of(_BEFORE, load_config(path))
+    return as_stored(load_config(path))
+
+
+def as_stored(config: Config) -> Config:
+    """For one that was read from a run's own file."""
+    return _with_learning_of(_BEFORE, config)
 
 
 def as_trained(config: Config, run: Config) -> Config:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl.deploy.batched import BatchedStep, Row
 from jaxrl.deploy.stored import open_policy
-from jaxrl.errors import ContractError
+from jaxrl.errors import ContractError, warn
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.single import check_parts, mask_in, read_parts
 
@@ -34,6 +34,9 @@ class Inspection:
     mean: np.ndarray
     std: np.ndarray
     value: float | None
+
+
+_WARNED: set[str] = set()
 
 
 class Policy:
@@ -107,7 +110,7 @@ class Policy:
     def _read(self, agent: Hashable, obs: Any, mask: Any) -> Row:
         group = self._group
         try:
-            parts = read_parts(group, obs)
+            parts = read_parts(group, obs, lambda message: warn(message, _WARNED))
             check_parts(group, parts)
             mask = group.actions.read_mask(mask_in(obs) if mask is None else mask, (), np)
             if (blocked := group.actions.blocked_branches(mask, np)).any():

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxrl.config.schema import Config
+from jaxrl.config.stored import as_stored
 from jaxrl.deploy.opponent import Opponent
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
@@ -54,10 +55,14 @@ def replaying(
     checkpoint, arrays = read_policies(run_dir, best)
     # A run trained on a GPU must still open on a laptop.
     config, env = config_and_env(checkpoint.run_dir / CONFIG_FILE, env, {"platform": "auto", **overrides})
-    config = config.unstaggered().with_env(
-        max_episode_ticks=config.env.max_episode_ticks or TICK_CAP,
-        num_envs=min(config.env.num_envs, most_worlds),
-        workers=config.env.workers if most_worlds > 1 else 0,
+    config = (
+        as_stored(config)
+        .unstaggered()
+        .with_env(
+            max_episode_ticks=config.env.max_episode_ticks or TICK_CAP,
+            num_envs=min(config.env.num_envs, most_worlds),
+            workers=config.env.workers if most_worlds > 1 else 0,
+        )
     )
     use_compilation_cache()
     with (

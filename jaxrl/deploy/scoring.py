@@ -4,12 +4,14 @@ Taking the first N to finish would favour short ones. So each world's quota is f
 filled by the first to begin, however long they then take. Worlds that share a numbering share a quota.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.arrays.resizing import grown
+from jaxrl.envs.host.infos import LastInfo, by_name
 from jaxrl.rollout.episode_stats import EpisodeStats, match_results
 from jaxrl.rollout.summary import Metrics, named_groups, with_stats
 from jaxrl.rollout.trajectory import Trajectory
@@ -29,6 +31,7 @@ class Scorer:
         self._lives: dict[str, list[Columns]] = {}  # by group, then by rollout
         self._episodes: list[Columns] = []
         self._matches: list[Columns] = []
+        self._infos: list[LastInfo] = []
         self._rng = np.random.default_rng(seed)
         self.idle_ticks = 0  # since a counted life was last alive
 
@@ -37,7 +40,7 @@ class Scorer:
         progress = self._lives_begun if self._by_lives else self._index.ended
         return bool((progress >= self._quota).all()) and not any(enrolled.any() for enrolled in self._enrolled.values())
 
-    def add(self, trajectory: Trajectory, sums: EpisodeStats) -> None:
+    def add(self, trajectory: Trajectory, sums: EpisodeStats, infos: Iterable[LastInfo] = ()) -> None:
         ours = jax.jit(_events)(trajectory)
         (born, outcomes, births), world, sums = jax.device_get((ours, trajectory.world, sums))
         episode = self._index.number(world.done, births, np.any([flags.any(-1) for flags in born.values()], axis=0))
@@ -51,6 +54,8 @@ class Scorer:
         present = {name: np.asarray(trajectory.episodes_of(group.teams)) for name, group in sums.groups.items()}
         episodes |= {("absent", name): ~ends for name, ends in present.items()}
         episodes |= {("stat", name): values for name, values in world.stats.items()}
+        whole = {"": np.expand_dims(self._by_lives | episodes["in_quota"], -1)}  # an episode's own info has no slot
+        self._infos += [info for info in infos if (counted | whole)[info.group][info.time, info.world, info.slot]]
         over = np.asarray(trajectory.episodes(group.teams for group in sums.groups.values()))
         self._episodes.append({key: values[over] for key, values in episodes.items()})
         if trajectory.matchups:
@@ -73,6 +78,8 @@ class Scorer:
         result |= _match_figures(self._matches) if self._matches else {}
         for key in [key for key in episodes if key[0] == "stat"]:
             result = with_stats(result, _estimate(key[1], episodes[key]))
+        for name, values in by_name(self._infos, named_groups(self._lives)).items():
+            result = with_stats(result, _estimate(name, np.array(values)))
         return result
 
     def _count_lives(self, born: Columns, ended: Columns, episode: np.ndarray) -> Columns:

@@ -133,7 +133,8 @@ class _Filmed(World):
         return self._world.observe(agent)
 
     def _film(self, report: TickReport) -> TickReport:
-        report = copy.deepcopy(report)  # the picture may be drawn in the array that holds the observation
+        # The picture may be drawn in the array that holds the observation.
+        report = copy.deepcopy(replace(report, infos={}, episode_info=None))
         self.frames.append((_picture(self._render), False))
         return report
 

@@ -1,15 +1,12 @@
 """From `env.id`, or an object, to worlds that the trainer can run."""
 
-import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
-from gymnasium.vector import VectorEnv
-
-from jaxrl.config.load import NOT_SAVED, ConfigSource, load_config
+from jaxrl.config.load import ConfigSource, load_config
 from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import UNITY
@@ -17,14 +14,17 @@ from jaxrl.config.validate import mistake_at
 from jaxrl.envs.builtin.ecosystem import Ecosystem
 from jaxrl.envs.builtin.team_arena import arena
 from jaxrl.envs.builtin.walk import Walk
+from jaxrl.envs.global_luck import restoring_globals
 from jaxrl.envs.host import gymnasium, pettingzoo
 from jaxrl.envs.host.factory import open_host_worlds
-from jaxrl.envs.host.recipe import adapter_for
-from jaxrl.envs.jax import gymnax, jaxmarl
+from jaxrl.envs.host.recognition import is_python
+from jaxrl.envs.jax import brax, gymnax, jaxmarl, jumanji, pgx
+from jaxrl.envs.jax.recognition import jax_kind
 from jaxrl.envs.jax.worlds import JaxWorlds
+from jaxrl.envs.making import Maker
 from jaxrl.envs.naming import Spaces
 from jaxrl.envs.worlds import Worlds
-from jaxrl.errors import ConfigError, ContractError, import_extra, suggest, users_code
+from jaxrl.errors import ConfigError, ContractError, import_extra, suggest, users_code, warn
 from jaxrl.slots.contract import SlotEnv
 
 BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": arena, "ecosystem": Ecosystem, "walk": Walk}
@@ -33,20 +33,41 @@ LIBRARIES = {
     "gymnax": gymnax.factory,
     "gymnasium": gymnasium.factory,
     "pettingzoo": pettingzoo.factory,
+    "craftax": gymnax.craftax_factory,
+    "pgx": pgx.factory,
+    "jumanji": jumanji.factory,
+    "brax": brax.factory,
 }
 OBJECT = "object"  # stands in a saved config for an environment that was passed from Python
-_JAXMARL = ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv")
-_GYMNAX = ("gymnax.environments.environment", "Environment")
+_PLAIN = (str, int, float, list, PathLike, type(None))  # what a config itself has to refuse or read
 
 
 def config_and_env(source: ConfigSource, env: Any, overrides: Mapping[str, Any]) -> tuple[Config, Any]:
     """Sort out the `env=` of the Python API: an id and a section are config, and anything else is an object."""
-    if env is None:
-        return load_config(source, overrides), None
     if isinstance(env, str | Mapping):
-        return load_config(source, {"env": env, **overrides}), None
-    name = getattr(env, "__name__", type(env).__name__)
-    return load_config(source, {**overrides, "env.id": f"{OBJECT}:{name}"}), env
+        env, overrides = None, {"env": env, **overrides}
+    (source, in_source), (overrides, in_overrides) = _without_object(source), _without_object(overrides)
+    if env is not None:
+        return load_config(source, {**overrides, "env.id": _name_of(env)}), env
+    config = load_config(source, overrides)
+    objects = (found for found in (in_overrides, in_source) if found is not None and _name_of(found) == config.env.id)
+    return config, next(objects, None)
+
+
+def _without_object(data: Any) -> tuple[Any, Any]:
+    """An object as `env.id` leaves its name there, and is returned too."""
+    for key in ("env.id", "env", "id") if isinstance(data, Mapping) else ():
+        if isinstance(value := data.get(key), Mapping):
+            value, found = _without_object(value)
+        else:
+            value, found = (value, None) if isinstance(value, _PLAIN) else (_name_of(value), value)
+        if found is not None:
+            return {**data, key: value}, found
+    return data, None
+
+
+def _name_of(env: Any) -> str:
+    return f"{OBJECT}:{getattr(env, '__name__', type(env).__name__)}"
 
 
 @contextmanager
@@ -58,28 +79,43 @@ def open_worlds(
     `known` holds the groups of a stored run. A host world keeps their names, even for those that appear late.
     `rendered` asks a Python environment for pictures, if its factory takes a `render_mode`.
     """
-    if env is None and config.env.id.startswith(UNITY):
-        unity = import_extra("jaxrl.envs.unity.factory", "grpcio protobuf onnx onnxruntime")
-        with closing(unity.open_scenes(config, known or {})) as scenes:
-            yield scenes
-        return
+    with restoring_globals():
+        if env is None and config.env.id.startswith(UNITY):
+            if config.env.wrappers:
+                raise mistake_at(config, ("env", "wrappers"), "a Unity scene cannot take env.wrappers.")
+            unity = import_extra("jaxrl.envs.unity.factory", "grpcio protobuf onnx onnxruntime")
+            with closing(unity.open_scenes(config, known or {})) as scenes:
+                yield scenes
+            return
+        make, ready_made = _maker(config, env)
+        made = make()
+        if kind := jax_kind(made):
+            with users_code():  # an adapter looks at a first reset
+                slot_env = kind.adapt(config)
+            yield JaxWorlds(slot_env, config, kind.name)
+            return
+        if not is_python(made):
+            raise ContractError(
+                f"{config.env.id} gave a {type(made).__name__}, which is not a jaxrl.SlotEnv, nor an environment of "
+                "Gymnasium, PettingZoo, RLlib, gym, JaxMARL, gymnax, Craftax, pgx, Jumanji or Brax."
+            )
+        if rendered and ready_made is None:
+            made, make = _rendering(made, make)
+        with closing(open_host_worlds(made, make, ready_made, known or {})) as worlds:
+            yield worlds
+
+
+def _maker(config: Config, env: Any) -> tuple[Maker, Any]:
+    """Also the environment, if it was given ready-made."""
     try:
         given = _find(config.env.id) if env is None else env
     except ConfigError as error:
         raise mistake_at(config, ("env", "id"), str(error)) from None
-    made, factory = given, None
     if callable(given):
-        from_file = env is None and ".py:" in config.env.id
-        made, factory = _call(given, config), _InFile(config.env.id, given) if from_file else given
-        if rendered and _is_python(made):
-            made, config = _rendering(made, given, config)
-    if isinstance(made, VectorEnv) or _is_python(made):
-        with closing(open_host_worlds(made, factory, config, known or {})) as worlds:
-            yield worlds
-    else:
-        with users_code():  # an adapter looks at a first reset
-            slot_env = _as_slot_env(made, config)
-        yield JaxWorlds(slot_env, config)
+        return Maker(_InFile(config.env.id, given) if env is None and ".py:" in config.env.id else given, config), None
+    if config.env.kwargs:
+        warn(f"{config.env.id} is built already, so env.kwargs is not used.", set())
+    return Maker(lambda: given, config.with_env(kwargs={})), given
 
 
 @dataclass
@@ -89,47 +125,25 @@ class _InFile:
     reference: str
     factory: Callable[..., Any]
 
-    def __call__(self, **kwargs: Any) -> Any:
-        return self.factory(**kwargs)
+    def __post_init__(self) -> None:
+        self.__wrapped__ = self.factory  # for its signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.factory(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve, (self.reference,)
 
 
-def _rendering(made: Any, factory: Callable[..., Any], config: Config) -> tuple[Any, Config]:
-    drawing = config.with_env(kwargs=config.env.kwargs | {"render_mode": "rgb_array"})
+def _rendering(made: Any, make: Maker) -> tuple[Any, Maker]:
+    drawing = Maker(make.factory, make.config.with_env(kwargs=make.config.env.kwargs | {"render_mode": "rgb_array"}))
     try:
-        remade = _call(factory, drawing)
+        remade = drawing()
     except ConfigError:  # it takes no such argument, and may draw all the same
-        return made, config
+        return made, make
     with users_code():
         getattr(made, "close", lambda: None)()
     return remade, drawing
-
-
-def _is_python(env: Any) -> bool:
-    """JaxMARL's and gymnax's have the same methods as PettingZoo's."""
-    is_jax = isinstance(env, SlotEnv) or _is_instance(env, *_JAXMARL) or _is_instance(env, *_GYMNAX)
-    return adapter_for(env) is not None and not is_jax
-
-
-def _as_slot_env(env: Any, config: Config) -> SlotEnv:
-    if isinstance(env, SlotEnv):
-        return env
-    if _is_instance(env, *_JAXMARL):
-        return jaxmarl.adapt(env, config)
-    pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)  # gymnax.make gives (env, params)
-    if _is_instance(pair[0], *_GYMNAX):
-        return gymnax.GymnaxWorld(*pair)
-    raise ContractError(
-        f"{config.env.id} gave a {type(env).__name__}, which is not a jaxrl.SlotEnv, nor a Gymnasium, PettingZoo, "
-        "JaxMARL or gymnax environment."
-    )
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the library: if it is not loaded, nothing is an instance of its classes."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _find(env_id: str) -> Any:
@@ -148,38 +162,3 @@ def _find(env_id: str) -> Any:
         advice = advice if advice.endswith("?") else f"Choose from: {', '.join(options)}."
         raise ConfigError(f"there is no environment '{env_id}'. {advice}")
     return resolve(env_id, [*LIBRARIES, "unity"])
-
-
-def _call(factory: Callable[..., Any], config: Config) -> Any:
-    for key, value in config.env.kwargs.items():
-        if NOT_SAVED in repr(value):
-            raise ConfigError(
-                f"env.kwargs.{key} held a Python object, which a run cannot save. Pass it again, from Python."
-            )
-    _check_kwargs(factory, config)
-    try:
-        with users_code():
-            return factory(**config.env.kwargs)
-    except TypeError as error:
-        # Where constructors hand **kwargs on to each other, only calling them shows what they take.
-        for key in config.env.kwargs:
-            if f"unexpected keyword argument '{key}'" in str(error):
-                raise mistake_at(config, ("env", "kwargs", key), f"{config.env.id} takes no '{key}'.") from None
-        raise
-
-
-def _check_kwargs(factory: Callable[..., Any], config: Config) -> None:
-    try:
-        signature = inspect.signature(factory)
-    except ValueError:  # written in C
-        return
-    parameters = signature.parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in config.env.kwargs:
-            if key not in parameters:
-                advice = suggest(key, parameters) if parameters else "It takes none."
-                raise mistake_at(config, ("env", "kwargs", key), f"{config.env.id} takes no '{key}'. {advice}")
-    try:
-        signature.bind(**config.env.kwargs)
-    except TypeError as error:
-        raise ConfigError(f"env.kwargs does not fit {config.env.id}: {error}.") from None

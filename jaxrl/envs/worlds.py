@@ -1,8 +1,10 @@
 """What all kinds of vectorised environment have in common."""
 
 import threading
+from collections.abc import Sequence
 
 from jaxrl.config.schema import Config
+from jaxrl.envs.host.infos import LastInfo
 from jaxrl.slots.spec import WorldSpec
 
 
@@ -13,13 +15,19 @@ class Abandoned(Exception):
 class Worlds:
     spec: WorldSpec
     count: int
-    stat_names: tuple[str, ...] = ()
+    kind: str  # of environment, for `check`
+    stat_names: Sequence[str] = ()
+    has_infos = False  # its statistics are by life, and a name is not known until a life ends with it
     is_fixed = True  # in number, so that they can be spread over devices
     stop = threading.Event()  # a run sets its own. Worlds that can be silent for long watch it, and raise `Abandoned`
 
     def settled(self, config: Config) -> Config:
         """With the keys filled in that only the running worlds can tell."""
         return config
+
+    def last_infos(self) -> list[LastInfo]:
+        """Of the lives and episodes that ended in the latest rollout."""
+        return []
 
     def take_stats(self) -> dict[str, float]:
         """Named numbers that the worlds have reported since the last call, apart from their episodes' own."""

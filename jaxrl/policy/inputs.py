@@ -1,5 +1,6 @@
 """How each part of an observation reaches the network: its encoder, its layout and its normalisation."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -26,6 +27,7 @@ class Input:
     encoder: str
     form: str
     is_sequence: bool  # its last column only flags the rows that are in use
+    axes: tuple[int, ...] = ()  # of a picture: its height and width, then those that merge into its channels
 
     @property
     def moments_shape(self) -> tuple[int, ...] | None:
@@ -66,11 +68,10 @@ class Input:
 
     def _arrange(self, part: jax.Array) -> jax.Array:
         """Images with their channels last, and entities without a Sequence's flag."""
-        shape = shape_of(self.space)
-        if self.form == CNN and len(shape) == 2:
-            return part[..., None]
-        if self.form == CNN and is_channels_first(shape):
-            return jnp.moveaxis(part, -3, -1)
+        if self.form == CNN:
+            lead = part.ndim - len(self.axes)
+            moved = part.transpose(*range(lead), *(lead + axis for axis in self.axes))
+            return moved.reshape(*moved.shape[: lead + 2], math.prod(moved.shape[lead + 2 :]))
         return part[..., :-1] if self.is_sequence else part
 
 
@@ -80,33 +81,53 @@ def plan_inputs(group: GroupSpec, config: NetworkConfig) -> dict[str, Input]:
             raise ConfigError(f"network.encoders: group '{group.name}' has no '{name}'. {suggest(name, group.inputs)}")
     inputs = {}
     for name, space in group.inputs.items():
-        natural = ATTENTION if name in group.sequences or isinstance(space, PaddedEntities) else _natural_encoder(space)
+        axes = picture_axes(shape_of(space), config.channels)
+        is_list = name in group.sequences or isinstance(space, PaddedEntities)
+        natural = ATTENTION if is_list else _natural_encoder(space, axes)
+        if len(axes) == 4 and config.channels == "square":
+            natural = MLP if natural == CNN else natural
         encoder = config.encoders.get(name, natural)
         if ":" not in encoder:
             encoder = _checked(encoder.lower(), name, space, is_sequence=name in group.sequences)
         if size_of(space):
-            inputs[name] = Input(space, encoder, natural if ":" in encoder else encoder, name in group.sequences)
+            form = natural if ":" in encoder else encoder
+            if ":" in encoder and form == CNN and len(axes) == 4:  # such a module was written for the stack as it is
+                form = MLP
+            inputs[name] = Input(space, encoder, form, name in group.sequences, axes)
     return inputs
 
 
-def _natural_encoder(space: spaces.Space) -> str:
+def _natural_encoder(space: spaces.Space, axes: tuple[int, ...]) -> str:
     if not isinstance(space, spaces.Box):
         return EMBEDDING if choices_of(space)[0].max(initial=0) > LARGEST_ONE_HOT else MLP
     shape = shape_of(space)
-    if len(shape) == 3 and min(shape[1:] if is_channels_first(shape) else shape[:2]) >= 5:
+    if len(shape) in (3, 4) and min(shape[axis] for axis in axes[:2]) >= 5:
         return CNN
     return CNN if len(shape) == 2 and space.dtype == np.uint8 and min(shape) >= 16 else MLP
 
 
-def is_channels_first(shape: tuple[int, ...]) -> bool:
-    """Channels come last, unless the last two axes make a square or only the first is small enough."""
+def picture_axes(shape: tuple[int, ...], channels: str) -> tuple[int, ...]:
+    """Four axes are a stack of pictures."""
+    if len(shape) == 4:
+        height, width, colour = (1 + axis for axis in picture_axes(shape[1:], channels))
+        return height, width, 0, colour
+    return (1, 2, 0) if len(shape) == 3 and _is_channels_first(shape, channels) else tuple(range(len(shape)))
+
+
+def _is_channels_first(shape: tuple[int, ...], channels: str) -> bool:
     first, middle, last = shape
-    return first != middle == last or (first <= 4 and first < min(middle, last))
+    if channels in ("first", "last"):
+        return channels == "first"
+    if first != middle == last or (first <= 4 and first < min(middle, last)):
+        return True
+    # Many frames, as in (8, 120, 160), but not many features on a small grid, as in (5, 9, 26).
+    is_squarer = max(middle, last) * min(first, middle) < max(first, middle) * min(middle, last)
+    return channels == "auto" and is_squarer and first < min(middle, last)
 
 
 def _checked(encoder: str, name: str, space: spaces.Space, is_sequence: bool) -> str:
     rank = len(shape_of(space)) if isinstance(space, spaces.Box) else None
-    suits = {MLP: True, CNN: rank in (2, 3), EMBEDDING: rank is None, ATTENTION: rank == 2}
+    suits = {MLP: True, CNN: rank in (2, 3, 4), EMBEDDING: rank is None, ATTENTION: rank == 2}
     options = [ATTENTION] if is_sequence else [option for option in BUILT_IN if suits[option]]
     if encoder not in options:
         raise ConfigError(

@@ -47,6 +47,7 @@ class HostCollector(Collector):
         self._set_lessons(conditions)
         key = reduce(jax.random.fold_in, self._process, key)
         self._follow_on(self._adopt(players_for, key))
+        self.worlds.infos.of_rollout = []
         for time in range(self.length + 1):
             for lane in range(len(self._rows)):
                 if time > 0:
@@ -124,6 +125,8 @@ class HostCollector(Collector):
     def _finish_tick(self, time: int, lane: int, lost: list[int]) -> None:
         rows, tick = self._rows[lane], self._lanes[lane].tick
         self._record.note_outcomes(time, rows, lost)
+        sides = np.asarray(self._matchups.side[time]) if self._matchups else None
+        self.worlds.infos.file(time, self.worlds.lanes[lane], sides)
         if any(outcome.truncated.any() for outcome in tick.outcomes.values()):
             asked, remembers = {}, {}
             for name, outcome in tick.outcomes.items():

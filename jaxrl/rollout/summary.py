@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
+from jaxrl.envs.host.infos import LastInfo, by_name
 from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.runtime import collectives
+from jaxrl.runtime import cluster, collectives
 from jaxrl.slots.spec import SOLE_GROUP
 
 Metrics = dict[str, Any]
@@ -81,6 +83,15 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics]:
 def mean_stats(summary: Summary) -> Metrics:
     """Of the environment's own figures, over the episodes that ended."""
     return {name: ratio(total, summary.world["episodes"]) for name, total in summary.stats.items()}
+
+
+def mean_infos(infos: Iterable[LastInfo], groups: Iterable[str]) -> Metrics:
+    """Of a Python environment's figures, over the lives that ended with them in any process."""
+    own = {name: (sum(values), len(values)) for name, values in by_name(infos, named_groups(groups)).items()}
+    totals: dict[str, Any] = {}
+    for of_process in cluster.from_all(own):
+        totals |= {name: np.add(totals.get(name, 0), pair) for name, pair in of_process.items()}
+    return {name: float(total / count) for name, (total, count) in totals.items()}
 
 
 def with_stats(metrics: Metrics, stats: Metrics) -> Metrics:

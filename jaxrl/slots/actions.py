@@ -22,6 +22,20 @@ class Action(struct.PyTreeNode):
     continuous: jax.Array  # [..., dimension], where -1 and 1 stand for a Box's bounds
 
 
+class Index(int):
+    """A Discrete action. Some environments expect an `int`, and others the NumPy integer of `sample()`."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(np.int64(int(self)), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
 class ActionLayout:
     """Where each part of an action space lies in an `Action` and in a mask."""
 
@@ -120,6 +134,8 @@ class ActionLayout:
         if not batch and isinstance(mask, list):  # with a batch, a list would be one by slot
             mask = tuple(mask)
         pieces = [xp.asarray(piece) for piece in _mask_pieces(mask)]
+        if len(pieces) == len(self._discrete):
+            pieces = [_by_choice(*pair, batch, xp) for pair in zip(pieces, self._discrete.values(), strict=True)]
         if pieces and all(p.ndim > len(batch) and p.shape[: len(batch)] == batch for p in pieces):
             flat = xp.concatenate([piece.reshape(*batch, -1) for piece in pieces], axis=-1)
             if flat.shape[-1] == self.mask_width:
@@ -132,10 +148,17 @@ class ActionLayout:
 
 def _native(space: spaces.Space, value: Any) -> Any:
     if isinstance(space, spaces.Discrete):
-        return int(value)
+        return Index(value)
     if isinstance(space, spaces.Box) and space.dtype == np.float64:  # a bound rounded to float32 can lie outside
         return np.asarray(np.clip(value.astype(np.float64), space.low, space.high))
     return np.array(value, space.dtype)
+
+
+def _by_choice(piece: Any, space: spaces.Space, batch: tuple[int, ...], xp: ModuleType) -> Any:
+    """Gymnasium's mask of a MultiBinary has one number for each bit: the value that it must take, or 2 if free."""
+    if isinstance(space, spaces.MultiBinary) and piece.shape == (*batch, *shape_of(space)) and piece.dtype.kind in "iu":
+        return xp.stack([piece != 1, piece != 0], axis=-1)
+    return piece
 
 
 def _mask_pieces(mask: Any) -> list[Any]:

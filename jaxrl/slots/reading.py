@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.errors import ContractError, suggest
+from jaxrl.errors import ContractError, suggest, warn
 from jaxrl.slots.contract import TimeStep
 from jaxrl.slots.events import Obs
-from jaxrl.slots.spaces import shape_of, split, stored_dtype
+from jaxrl.slots.spaces import cut_by_cast, shape_of, split, stored_dtype
 from jaxrl.slots.spec import WORLD_STATE, GroupSpec, WorldSpec, about_group
 
 _REQUIRED = ("obs", "reward", "alive")
@@ -42,6 +42,9 @@ class WorldStep(struct.PyTreeNode):
     team_done: jax.Array
     team_result: jax.Array
     stats: dict[str, jax.Array]
+
+
+_WARNED: set[str] = set()  # a world is traced several times
 
 
 def read_timestep(step: TimeStep, spec: WorldSpec, by_group: bool) -> WorldStep:
@@ -115,6 +118,9 @@ def _read_obs(field: str, value: Any, group: GroupSpec, world_state: Any) -> Obs
     for (name, space), (label, part) in zip(group.actor_inputs.items(), sent.items(), strict=True):
         why = f"{group.capacity} slots, and observation_space declares {shape_of(space)}"
         obs[name] = _array(label, part, (group.capacity, *shape_of(space)), stored_dtype(space), None, why)
+        given, stored = jnp.asarray(part).dtype, obs[name].dtype
+        if (given.kind == "f" and stored.kind != "f") or (stored == jnp.uint8 and given.itemsize > 1):
+            warn(cut_by_cast(label, given, space), _WARNED)
     if group.world_state_size:
         parts = [jnp.ravel(part).astype(jnp.float32) for part in jax.tree.leaves(world_state)]
         flat = None if world_state is None else jnp.concatenate(parts)

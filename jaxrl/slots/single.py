@@ -1,6 +1,6 @@
 """Observations and masks as Python environments give them, agent by agent, read and checked in NumPy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium.vector.utils import iterate
 
 from jaxrl.errors import ContractError
 from jaxrl.slots.faults import NOT_FINITE, OUT_OF_RANGE
-from jaxrl.slots.spaces import choices_of, shape_of, split, stored_dtype
+from jaxrl.slots.spaces import choices_of, cut_by_cast, shape_of, split, stored_dtype
 from jaxrl.slots.spec import GroupSpec
 
 MASK_KEY = "action_mask"
@@ -22,13 +22,21 @@ def mask_in(obs: Any, info: Any = None) -> Any:
     return info.get(MASK_KEY) if isinstance(info, dict) else None
 
 
-def read_parts(group: GroupSpec, obs: Any) -> dict[str, np.ndarray]:
+def without_envelope(space: Any, obs: Any) -> Any:
+    """PettingZoo's tutorial sends `{"observation": ..., "action_mask": ...}`, and declares only the first."""
+    if isinstance(obs, dict) and len(obs) == 2 and MASK_KEY in obs:
+        (key,) = obs.keys() - {MASK_KEY}
+        return obs if isinstance(space, spaces.Dict) and key in space.spaces else obs[key]
+    return obs
+
+
+def read_parts(group: GroupSpec, obs: Any, warn: Callable[[str], None]) -> dict[str, np.ndarray]:
     """A Sequence becomes `[entity, feature]` with a last column of ones, and is not padded."""
-    sent = split(group.observation_space, obs, "obs")
+    sent = split(group.observation_space, without_envelope(group.observation_space, obs), "obs")
     return {
         name: _read_sequence(name, sent[name], group.sequences[name])
         if name in group.sequences
-        else _read_part(name, sent[name], space)
+        else _read_part(name, sent[name], space, warn)
         for name, space in group.actor_inputs.items()
     }
 
@@ -47,22 +55,36 @@ def breaches(group: GroupSpec, parts: Mapping[str, Any], prefix: str = "") -> It
             yield message.format(field=prefix + name), bad.reshape(len(values), -1).any(-1)
 
 
+def bounds_of(group: GroupSpec) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Of the Boxes that a stored value could leave."""
+    boxes = {name: part for name, part in group.actor_inputs.items() if isinstance(part, spaces.Box)}
+    with np.errstate(over="ignore"):
+        return {
+            name: (box.low.astype(np.float32), box.high.astype(np.float32))
+            for name, box in boxes.items()
+            if stored_dtype(box) == np.float32 and (box.bounded_below.any() or box.bounded_above.any())
+        }
+
+
 def check_parts(group: GroupSpec, parts: Mapping[str, np.ndarray], prefix: str = "") -> None:
     stored = {name: part[None].astype(stored_dtype(group.inputs[name])) for name, part in parts.items()}
     for message, _ in breaches(group, stored, prefix):
         raise ContractError(message)
 
 
-def _read_part(name: str, value: Any, space: spaces.Space) -> np.ndarray:
+def _read_part(name: str, value: Any, space: spaces.Space, warn: Callable[[str], None]) -> np.ndarray:
     shape = shape_of(space)
     try:
         if value is None:
             raise TypeError
-        part = np.asarray(value).astype(stored_dtype(space))
+        sent = np.asarray(value)
+        part = sent.astype(stored_dtype(space))
     except (TypeError, ValueError):
         raise ContractError(f"{name} must be an array of shape {shape}, not {value!r:.60}.") from None
     if part.shape != shape and part.squeeze().shape != tuple(size for size in shape if size != 1):
         raise ContractError(f"{name} has shape {part.shape}, but its space declares {shape}.")
+    if part.dtype.kind != "f" and part.dtype != sent.dtype and (part != sent).any():
+        warn(cut_by_cast(name, sent.dtype, space))
     return part.reshape(shape)
 
 

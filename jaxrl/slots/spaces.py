@@ -70,6 +70,14 @@ def size_of(space: spaces.Space) -> int:
     return int(np.prod(shape_of(space)))
 
 
+def cut_by_cast(name: str, sent: Any, space: spaces.Space) -> str:
+    """The warning for a part that `stored_dtype` cannot hold."""
+    return (
+        f"{name} is sent as {sent} and declared as {space.dtype}, so fractions are cut off and large values wrap "
+        "round. Declare it as a Box of float32, or send what is declared."
+    )
+
+
 def stored_dtype(space: spaces.Space) -> type[np.generic]:
     """How the rollout buffer holds a part: bytes stay bytes, and nothing is 64 bits wide."""
     if isinstance(space, spaces.Box):

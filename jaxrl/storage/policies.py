@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from jaxrl.config.references import relocate, without_folder
 from jaxrl.config.schema import NOT_IN_WEIGHTS, NetworkConfig
+from jaxrl.config.stored import NETWORK_BEFORE
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
@@ -42,9 +43,9 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def stored_network(description: Mapping[str, Any]) -> NetworkConfig:
-    """Keys that were added since it was saved take their defaults."""
+    """Keys that were added since it was saved mean what they did then."""
     try:
-        return NetworkConfig(**description["network"])
+        return NetworkConfig(**NETWORK_BEFORE | description["network"])
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
         raise ConfigError(f"This policy's network.{key} comes from a newer jaxrl. Upgrade jaxrl.") from None

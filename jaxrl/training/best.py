@@ -3,27 +3,41 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
 
+from jaxrl.config.lessons import PROGRESS
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import suggest
 from jaxrl.policy.model import Weights
 from jaxrl.rollout.summary import Metrics, look_up
 
+FIGURES = ("episode_return", "life_return", "life_length")
 _MEMORY = 0.9  # of the moving average, which so spans about ten updates
 _WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
 
 
 def measures(config: Config, groups: Iterable[str], stats: Iterable[str]) -> list[str]:
     """The metrics that say how well a policy does."""
-    figures = ("episode_return", "life_return", "life_length")
-    of_groups = [f"{group}/{figure}" for group in groups for figure in figures]
-    return [*figures, *stats, *of_groups, *(["elo"] if config.self_play.enabled else [])]
+    of_groups = [f"{group}/{figure}" for group in groups for figure in FIGURES]
+    return [*FIGURES, *stats, *of_groups, *(["elo"] if config.self_play.enabled else [])]
 
 
-def check_best_by(config: Config, names: list[str]) -> None:
+def is_stat(key: str) -> bool:
+    """It can only be the environment's own figure, and is no slip for one of ours."""
+    last = key.rpartition("/")[2]
+    is_ours = last in ("elo", PROGRESS) or get_close_matches(last, [*FIGURES, PROGRESS], cutoff=0.9)
+    return key.startswith("stats/") or not is_ours
+
+
+def is_measure(key: str, names: Iterable[str], has_infos: bool) -> bool:
+    """What a Python environment's infos will hold is not known at the start."""
+    return key.removeprefix("stats/") in names or (has_infos and is_stat(key))
+
+
+def check_best_by(config: Config, names: list[str], has_infos: bool) -> None:
     """Before the run starts: once it has, a wrong name would already have cost the best policy so far."""
-    if (name := config.best_by).removeprefix("stats/") not in names:
+    if not is_measure(name := config.best_by, names, has_infos):
         raise mistake_at(
             config, ("checkpoint", "best_by"), f"checkpoint.best_by cannot be '{name}'. {suggest(name, names)}"
         )

@@ -10,6 +10,7 @@ from jaxrl.config.validate import mistake_at
 from jaxrl.errors import suggest
 from jaxrl.rollout.summary import Metrics, look_up
 from jaxrl.storage.stored_names import from_meta, to_meta
+from jaxrl.training.best import is_measure, is_stat
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Curriculum:
     """`saved` is what `meta` gave."""
 
     def __init__(self, config: Config, saved: Mapping[str, Any] | None = None) -> None:
-        self._config = config
+        self._config, self._has_infos = config, False
         self._lesson = dict.fromkeys(sorted(config.env.params), 0)
         self._windows: dict[str, dict[str, Window]] = {name: {} for name in self._lesson}
         for name, stored in (saved or {}).items():
@@ -54,9 +55,9 @@ class Curriculum:
         params = self._config.env.params
         return {f"lesson/{name}": index + 1 for name, index in self._lesson.items() if len(params[name]) > 1}
 
-    def advance(self, metrics: Metrics, before: Metrics) -> list[str]:
+    def advance(self, metrics: Metrics, before: Metrics, has_infos: bool = False) -> list[str]:
         """Take in an update, and say which lessons begin. `before` holds the run's totals without that update."""
-        news = []
+        news, self._has_infos = [], has_infos
         for name, index in self._lesson.items():
             lessons = self._config.env.params[name]
             if index + 1 < len(lessons) and self._is_passed(name, metrics, before):
@@ -75,32 +76,31 @@ class Curriculum:
         lesson = self._config.env.params[name][self._lesson[name]]
         values: Metrics = {PROGRESS: metrics["decisions"] / self._config.total_steps, "elo": metrics.get("elo")}
         for key in lesson.until.keys() - values.keys():
-            count = _finished(key, metrics) - _finished(key, before)
+            count = self._finished(key, metrics) - self._finished(key, before)
             size = max(lesson.window, self._under_way(key, metrics))  # the first few to end are the short ones
             values[key] = self._windows[name].setdefault(key, Window()).add(look_up(metrics, key), count, size)
         return all(values[key] is not None and values[key] >= goal for key, goal in lesson.until.items())
 
     def _under_way(self, key: str, totals: Metrics) -> int:
-        prefix = _life_prefix(key)
-        return (
-            self._config.env.num_envs if prefix is None else totals.get(f"{prefix}births", 0) - _finished(key, totals)
-        )
+        if (prefix := self._life_prefix(key)) is None:
+            return self._config.env.num_envs
+        return totals.get(f"{prefix}births", 0) - self._finished(key, totals)
+
+    def _finished(self, key: str, totals: Metrics) -> int:
+        prefix = self._life_prefix(key)
+        counters = ["episodes"] if prefix is None else [f"{prefix}deaths", f"{prefix}truncations"]
+        return sum(totals.get(counter, 0) for counter in counters)
+
+    def _life_prefix(self, key: str) -> str | None:
+        """The group's prefix of a mean over lives, or None for a mean over episodes."""
+        if key.endswith(("life_return", "life_length")):
+            return key[: key.rindex("life_")]
+        return "" if self._has_infos and is_stat(key) else None
 
 
-def check_measures(config: Config, metrics: Iterable[str]) -> None:
+def check_measures(config: Config, metrics: Iterable[str], has_infos: bool) -> None:
     names = [PROGRESS, *metrics]
     for name, lessons in config.env.params.items():
-        for key in (key for lesson in lessons for key in lesson.until if key.removeprefix("stats/") not in names):
+        for key in (key for lesson in lessons for key in lesson.until if not is_measure(key, names, has_infos)):
             message = f"a lesson of '{name}' cannot end on '{key}'. {suggest(key, names)}"
             raise mistake_at(config, ("env", "params", name), message)
-
-
-def _life_prefix(key: str) -> str | None:
-    """The group's prefix of a mean over lives, or None for a mean over episodes."""
-    return key[: key.rindex("life_")] if key.endswith(("life_return", "life_length")) else None
-
-
-def _finished(key: str, totals: Metrics) -> int:
-    prefix = _life_prefix(key)
-    counters = ["episodes"] if prefix is None else [f"{prefix}deaths", f"{prefix}truncations"]
-    return sum(totals.get(counter, 0) for counter in counters)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl.errors import ConfigError, ContractError, JaxrlError, warn
+from jaxrl.errors import ConfigError, ContractError, JaxrlError, suggest, warn
 from jaxrl.reporting.display import say
 from jaxrl.reporting.metrics_log import MetricsLog, strict
 from jaxrl.reporting.wandb_log import wandb_log
-from jaxrl.rollout.summary import Metrics, mean_stats, with_stats
+from jaxrl.rollout.summary import Metrics, look_up, mean_infos, mean_stats, with_stats
 from jaxrl.runtime import cluster
 from jaxrl.storage import run_folder
-from jaxrl.training.best import Best
+from jaxrl.training.best import FIGURES, Best, is_stat
 from jaxrl.training.diagnosis import Diagnosis
 from jaxrl.training.exploration import AutoExploration
 from jaxrl.training.hook import Hook, LiveRun
@@ -22,6 +22,12 @@ from jaxrl.training.run import ActiveRun
 
 Callback = Callable[[Metrics], object]
 IDLE_TICK_LIMIT = 100_000
+_PATIENCE, _IDLE_ROLLOUTS = 100, 20  # lives without an awaited statistic, and rollouts without a decision
+_NEVER_SEEN = "checkpoint.best_by or a lesson waits for '{key}', and no life has ended with that in its info. {advice}"
+_IDLE = (
+    f"No agent has acted in any world for {_IDLE_ROLLOUTS} rollouts. If a world is empty and its episode never ends, "
+    'check `done` (in a Python environment, "__all__"), or set env.max_episode_ticks.'
+)
 _NO_SWAPS = (
     "No episode has ended yet, and a world gets a new opponent only when one begins. If none ever ends, set "
     "env.max_episode_ticks."
@@ -71,9 +77,27 @@ class _SelfPlay(_BuiltIn):
 class _WorldStats(_BuiltIn):
     """They come last, since they give way to any metric of the same name."""
 
+    def __init__(self, active: ActiveRun) -> None:
+        super().__init__(active)
+        config, totals = active.trainer.setup.config, active.progress.totals
+        keys = [
+            config.best_by,
+            *(key for lessons in config.env.params.values() for one in lessons for key in one.until),
+        ]
+        has_infos = active.trainer.collector.worlds.has_infos
+        self._awaited = [key for key in keys if has_infos and is_stat(key)]
+        self._lives_before = totals.get("deaths", 0) + totals.get("truncations", 0)
+
     def on_update(self, run: LiveRun, metrics: Metrics) -> None:
-        stats = mean_stats(self.active.latest.report.summary) | self.active.trainer.collector.worlds.take_stats()
+        worlds = self.active.trainer.collector.worlds
+        stats = mean_stats(self.active.latest.report.summary) | worlds.take_stats()
+        if worlds.has_infos:
+            stats |= dict.fromkeys(worlds.stat_names) | mean_infos(worlds.last_infos(), worlds.spec.groups)
         metrics |= with_stats(metrics, stats)
+        self._awaited = [key for key in self._awaited if look_up(metrics, key) is None]
+        lives = metrics["deaths"] + metrics["truncations"] - self._lives_before
+        for key in self._awaited if lives >= _PATIENCE else ():
+            warn(_NEVER_SEEN.format(key=key, advice=suggest(key, [*worlds.stat_names, *FIGURES])), self.active.warned)
 
 
 class _BestPolicy(_BuiltIn):
@@ -86,7 +110,8 @@ class _Lessons(_BuiltIn):
     totals_before: Metrics
 
     def on_update(self, run: LiveRun, metrics: Metrics) -> None:
-        for news in self.active.curriculum.advance(metrics, self.totals_before):
+        has_infos = self.active.trainer.collector.worlds.has_infos
+        for news in self.active.curriculum.advance(metrics, self.totals_before, has_infos):
             say(f"After update {metrics['update']}, {news}")
             self.active.best = Best(self.active.best.metric)  # an easier lesson's scores would never be beaten
         self.totals_before = self.active.progress.totals
@@ -124,6 +149,8 @@ class _Health(_BuiltIn):
                 f"lower ppo.learning_rate; then go on with --resume.{suspect}"
             )
         self.idle_ticks = 0 if metrics["decisions_per_second"] else self.idle_ticks + setup.config.ppo.rollout_length
+        if self.idle_ticks >= _IDLE_ROLLOUTS * setup.config.ppo.rollout_length:
+            warn(_IDLE, self.active.warned)
         if self.idle_ticks >= IDLE_TICK_LIMIT:
             raise ContractError(
                 f"No agent has acted in any world for {self.idle_ticks:,} ticks. Check `alive`, `acting` and "

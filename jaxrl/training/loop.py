@@ -111,6 +111,7 @@ def _save_and_wait(savers: list[Saver]) -> None:
 
 def _shown_keys(run: ActiveRun) -> list[str]:
     of_groups = [f"{name}/life_return" for name in named_groups(run.trainer.setup.models)]
-    stats, league = run.trainer.collector.worlds.stat_names[:6], ["elo", "pool_score"] if run.league else []
+    worlds, league = run.trainer.collector.worlds, ["elo", "pool_score"] if run.league else []
+    stats = ["success_rate", run.best.metric] if worlds.has_infos else worlds.stat_names[:6]
     lives = [*(of_groups or ["life_return"]), "life_length", "occupancy", "entropy"]
     return [*league, *run.curriculum.metrics(), "episode_return", *stats, *lives]

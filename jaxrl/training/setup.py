@@ -49,8 +49,8 @@ class Setup:
         setup = cls(config, collector, spec, signals)
         groups = {**config.groups, **setup.models}
         names = measures(config, named_groups(groups), worlds.stat_names)
-        check_best_by(config, names)
-        check_measures(config, names)
+        check_best_by(config, names, worlds.has_infos)
+        check_measures(config, names, worlds.has_infos)
         check_signals(signals, [name for name in groups if not config.plays_randomly(name)], config.signals.names)
         if config.self_play.enabled:
             check_self_play(config, spec)

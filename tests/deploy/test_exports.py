@@ -29,6 +29,7 @@ OBSERVATIONS = {
     "embedding": spaces.Discrete(100, start=-3),
     "cnn": spaces.Box(0, 255, (27, 14, 2), np.uint8),
     "channels_first": spaces.Box(0, 1, (2, 7, 7)),
+    "stack": spaces.Box(0, 1, (2, 6, 7, 3)),
     "attention": spaces.Sequence(spaces.Box(0, 1, (3,))),
 }
 ACTIONS = {

@@ -181,3 +181,52 @@ class Counter(gymnasium.Env):
         if self.mask_in == "obs":
             return {"action_mask": mask, "seen": obs}, {}
         return obs, {"action_mask": mask} if self.mask_in == "info" else {}
+
+
+class Four(gymnasium.Env):
+    """Four ticks, and a reward of 1 on each."""
+
+    observation_space, action_space = spaces.Box(0, 4, (1,)), spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tick = 0
+        return self.see(), {}
+
+    def step(self, action):
+        self.tick += 1
+        return self.see(), 1.0, self.tick == 4, False, {}
+
+    def see(self):
+        return np.float32([self.tick])
+
+
+class Scored(Four):
+    """Its episodes take 2 ticks in some worlds and 40 in others."""
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.length = 2 if seed % 2 else 40
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.tick += 1
+        info = {"is_success": True, "stage": {"ticks": self.tick}, "note": "text", "decisions": 7}
+        return np.float32([0]), 1.0, self.tick == self.length, False, info
+
+    def set_params(self, params):
+        pass
+
+
+def totals(env, ticks, **settings):
+    """What the slot tables count in so many ticks of random play."""
+    with started(env, **settings) as worlds:
+        seen = drive(worlds, ticks)
+    outcomes = [outcome for tick in seen for outcome in tick.outcomes.values()]
+    return {
+        "decisions": sum(view.presence.acting.sum() for tick in seen[:-1] for view in tick.views.values()),
+        "reward": sum(outcome.reward.sum() for outcome in outcomes),
+        "deaths": sum((outcome.ended & ~outcome.truncated).sum() for outcome in outcomes),
+        "truncations": sum(outcome.truncated.sum() for outcome in outcomes),
+        "episodes": sum(tick.world.done.sum() for tick in seen),
+    }

@@ -11,7 +11,7 @@ from jaxrl.deploy.exports.onnx_graph import Graph
 from jaxrl.deploy.exports.onnx_users import UsersModules
 from jaxrl.policy import encoders
 from jaxrl.policy.distribution import FORBIDDEN
-from jaxrl.policy.inputs import ATTENTION, CNN, Input, is_channels_first
+from jaxrl.policy.inputs import ATTENTION, CNN, Input
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
 from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.policy.model import Model, Weights
@@ -59,10 +59,11 @@ def _prepare(g: Graph, x: str, part: Input, moments: Moments | None) -> str:
         return x
     shape = shape_of(part.space)
     values = x = g.cast(x, np.float32)
-    if part.form == CNN and len(shape) == 2:
-        values = g.reshape(x, 0, *shape, 1)
-    elif part.form == CNN and is_channels_first(shape):
-        values = g.op("Transpose", x, perm=[0, 2, 3, 1])
+    if part.form == CNN:
+        if list(part.axes) != sorted(part.axes):
+            values = g.op("Transpose", x, perm=[0, *(1 + axis for axis in part.axes)])
+        if len(shape) != 3:
+            values = g.reshape(values, 0, *part.prepared_shape)
     elif part.is_sequence:
         values = g.columns(x, 0, shape[-1] - 1, axis=2)
     if moments is not None:

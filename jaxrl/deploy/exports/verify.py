@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from jaxrl.arrays.moments import Moments
 from jaxrl.deploy.exports.interface import LOG_PROBS, MASK, MEAN, MEMORY_IN, MEMORY_OUT, Tensors, input_types, tick
-from jaxrl.policy.inputs import ATTENTION, CNN, Input, is_channels_first
+from jaxrl.policy.inputs import ATTENTION, CNN, Input
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.actions import ActionLayout
 from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
@@ -79,8 +79,9 @@ def _observations(rng: np.random.Generator, part: Input, moments: Moments | None
         values = rng.integers(space.low, space.high, shape, endpoint=True).astype(float)
     else:
         mean, spread = np.array((0.0, 1.0) if moments is None else (moments.mean, np.sqrt(moments.variance)))
-        if part.form == CNN and len(shape) == 4 and is_channels_first(shape[1:]):
-            mean, spread = np.reshape(mean, (-1, 1, 1)), np.reshape(spread, (-1, 1, 1))
+        if part.form == CNN and moments is not None:
+            by_channel = [1 if axis in part.axes[:2] else size for axis, size in enumerate(shape[1:])]
+            mean, spread = mean.reshape(by_channel), spread.reshape(by_channel)
         values = np.ones(shape)
         features = values[..., :-1] if part.is_sequence else values
         features[...] = mean + spread * rng.normal(size=features.shape)

@@ -24,8 +24,9 @@ class SlotAllocator:
         arrays = (tick.views[name], tick.outcomes[name], tick.final_obs[name], exchange.actions[name])
         view, self.outcome, self.final_obs, self.actions = jax.tree.map(lambda array: array[world], arrays)
         self.group, self.obs, self.mask, self.presence = group, view.obs, view.mask, view.presence
-        # One Box is by far the commonest observation, and an array of its shape needs no reading.
-        self.plain_shape = group.observation_space.shape if isinstance(group.observation_space, spaces.Box) else None
+        # One Box of floats is by far the commonest observation, and an array of its shape needs no reading.
+        space = group.observation_space
+        self.plain_shape = space.shape if isinstance(space, spaces.Box) and space.dtype != np.uint8 else None
 
     @property
     def is_full(self) -> bool:

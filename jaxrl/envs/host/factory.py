@@ -7,18 +7,22 @@ from gymnasium.vector import VectorEnv
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.declared import check_group_names
+from jaxrl.envs.host.copies import copier
 from jaxrl.envs.host.gymnasium import VectorSource
 from jaxrl.envs.host.layout import first_spec
-from jaxrl.envs.host.recipe import Recipe, adapter_for, copier
+from jaxrl.envs.host.recipe import Recipe
+from jaxrl.envs.host.recognition import adapter_for
 from jaxrl.envs.host.source import Source
 from jaxrl.envs.host.worlds import HostWorlds, LocalWorlds, PooledWorlds
+from jaxrl.envs.making import Maker
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError, users_code, warn
 from jaxrl.slots.spec import WorldSpec
 
 
-def open_host_worlds(env: Any, factory: Any, config: Config, known: Mapping[str, Spaces]) -> HostWorlds:
-    """`factory` made `env`, or is None if the user did. No world is built until `start`."""
+def open_host_worlds(env: Any, make: Maker, given: Any, known: Mapping[str, Spaces]) -> HostWorlds:
+    """`make` made `env`, by wrapping `given` if the user passed one. No other world is built until `start`."""
+    config = make.config
     count, workers = config.env.num_envs, config.env.workers
     if isinstance(env, VectorEnv):
         if workers:
@@ -28,18 +32,21 @@ def open_host_worlds(env: Any, factory: Any, config: Config, known: Mapping[str,
                 "A vectorised environment resets itself, so it cannot take env.params. Give a single one."
             )
         source: Source = VectorSource(env)
-        return LocalWorlds(_probe(source, config, known), env.num_envs, Recipe(factory, config), source)
-    adapter = adapter_for(env)
-    assert adapter is not None
-    source = Source([adapter(env)])
-    if factory is None and count == 1 and not workers:
-        return LocalWorlds(_probe(source, config, known), 1, Recipe(None, config), source)
-    recipe = Recipe(factory or copier(env), config)  # copied before the probe disturbs it
+        return LocalWorlds(_probe(source, config, known), config, source, closes=given is None)
+    is_alone = count == 1 and not workers  # then the probe serves, since some simulators load only once in a process
+    if given is not None and not is_alone:
+        make = Maker(copier(given), config)  # before the probe disturbs it
+    adapter = adapter_for(env, config.seed)
+    with users_code():
+        source = Source([adapter(env)])
     spec = _probe(source, config, known)
-    if factory is not None:
+    if is_alone:
+        return LocalWorlds(spec, config, source, closes=given is None)
+    if given is None:
         with users_code():
             source.close()
-    return PooledWorlds(spec, count, recipe) if workers else LocalWorlds(spec, count, recipe)
+    recipe = Recipe(make, adapter)
+    return PooledWorlds(spec, recipe) if workers else LocalWorlds(spec, config, recipe)
 
 
 def _probe(source: Source, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:

@@ -1,7 +1,6 @@
 """Gymnasium environments, single and vectorised, as worlds of one agent."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxrl.config.references import import_module
+from jaxrl.envs.host.registrations import portable
 from jaxrl.envs.host.source import Agent, Source, TickReport, World, unpack
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.slots.single import MASK_KEY, mask_in
+from jaxrl.slots.single import mask_in
 from jaxrl.slots.spec import SOLE_GROUP
 
 AGENT = SOLE_GROUP
@@ -31,32 +31,45 @@ def factory(name: str) -> Callable[..., Any]:
         hint = "" if module else " If a package registers it, write gymnasium:PACKAGE:ID."
         raise ConfigError(f"Gymnasium has no environment '{env_id}'. {suggest(env_id, gymnasium.registry)}{hint}")
     # The slot table checks all that Gymnasium's checker does, and words it better.
-    # By its spec and not its id, which a worker may not have registered.
-    return partial(gymnasium.make, max(versions, key=lambda spec: spec.version or 0), disable_env_checker=True)
+    spec = portable(max(versions, key=lambda spec: spec.version or 0))
+    return partial(gymnasium.make, spec, disable_env_checker=True)
 
 
-def _report(obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any) -> TickReport:
+def _report(obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> TickReport:
     if terminated:
-        return TickReport(rewards={AGENT: reward}, died=(AGENT,), done=True)
+        return TickReport(rewards={AGENT: reward}, died=(AGENT,), done=True, infos={AGENT: info})
     if truncated:
-        return TickReport(rewards={AGENT: reward}, truncated={AGENT: obs}, done=True)
-    return TickReport({AGENT: (obs, mask)}, (), {AGENT: reward})
+        return TickReport(rewards={AGENT: reward}, truncated={AGENT: obs}, done=True, infos={AGENT: info})
+    return TickReport({AGENT: (obs, mask)}, (), {AGENT: reward}, infos={AGENT: info})
+
+
+def _one_worlds(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """A vectorised environment gives an array for each key, and under `_KEY` which worlds have it."""
+    present = {key: value for key, value in info.items() if f"_{key}" not in info or info[f"_{key}"][index]}
+    return {
+        key: _one_worlds(value, index) if isinstance(value, dict) else value[index]
+        for key, value in present.items()
+        if not str(key).startswith("_") and (isinstance(value, dict) or _has_entry(value, index))
+    }
+
+
+def _has_entry(value: Any, index: int) -> bool:
+    return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and index < len(value)
 
 
 class GymnasiumWorld(World):
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        self._action_masks = None
-        with suppress(AttributeError):
-            self._action_masks = env.get_wrapper_attr("action_masks")  # sb3-contrib's convention
+    kind = "a Gymnasium environment"
 
     def reset(self, seed: int | None) -> TickReport:
         obs, info = unpack(self.env.reset(seed=seed), "reset", "obs, info")
+        # sb3-contrib's convention. It is looked for only now, since `reset` may be what sets it.
+        self._masker = next((env for env in self.layers() if hasattr(env, "action_masks")), None)
         return TickReport({AGENT: (obs, self._mask(obs, info))})
 
     def step(self, actions: dict[Agent, Any]) -> TickReport:
         obs, reward, terminated, truncated, info = unpack(self.env.step(actions[AGENT]), "step", _STEP)
-        return _report(obs, None if terminated or truncated else self._mask(obs, info), reward, terminated, truncated)
+        mask = None if terminated or truncated else self._mask(obs, info)
+        return _report(obs, mask, reward, terminated, truncated, info)
 
     def spaces(self, agent: Agent) -> Spaces:
         return self.env.observation_space, self.env.action_space
@@ -65,8 +78,9 @@ class GymnasiumWorld(World):
         return (AGENT,)
 
     def _mask(self, obs: Any, info: Any) -> Any:
-        mask = mask_in(obs, info)
-        return self._action_masks() if mask is None and self._action_masks else mask
+        if (mask := mask_in(obs, info)) is not None or self._masker is None:
+            return mask
+        return masks() if callable(masks := self._masker.action_masks) else masks
 
 
 class VectorSource(Source):
@@ -77,7 +91,8 @@ class VectorSource(Source):
     def __init__(self, env: VectorEnv) -> None:
         super().__init__([_VectorWorld(env, self) for _ in range(env.num_envs)])
         self._env = env
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # `metadata` may be shared with the environment's class, and then the latest to be built has written over it.
+        self._mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         # `has_wrapper_attr`, because asking an async environment for what it lacks kills its workers.
         self._has_masks = hasattr(env.unwrapped, "call") and all(env.unwrapped.call("has_wrapper_attr", "action_masks"))
         self._idle_action = env.single_action_space.sample()
@@ -90,33 +105,41 @@ class VectorSource(Source):
         padded = [of_world.get(AGENT, self._idle_action) for of_world in actions]
         batch = concatenate(space, padded, create_empty_array(space, count))
         obs, rewards, terminated, truncated, info = unpack(self._env.step(batch), "step", _STEP)
-        self._look(obs, info)
+        infos = self._look(obs, info)
         ended = np.logical_or(terminated, truncated)
         for index, world in enumerate(self.worlds):
-            final = info["final_obs"][index] if ended[index] and self._mode == AutoresetMode.SAME_STEP else None
+            own = infos[index]
+            final = own.get("final_obs", own.get("final_observation"))
+            # One that declares no mode is older than the modes, or else has the usual one.
+            mode = AutoresetMode(self._mode or (AutoresetMode.NEXT_STEP if final is None else AutoresetMode.SAME_STEP))
+            has_reset = ended[index] and mode == AutoresetMode.SAME_STEP
             if not actions[index]:  # the step that only resets it is no transition
                 yield TickReport({AGENT: world.now}, takes_time=False)
                 continue
-            seen, mask = world.now
-            world.resets_next_step = ended[index] and self._mode == AutoresetMode.NEXT_STEP
-            if ended[index] and self._mode == AutoresetMode.DISABLED:
+            (seen, mask), last = world.now, own.get("final_info", own) if has_reset else own
+            world.resets_next_step = ended[index] and mode == AutoresetMode.NEXT_STEP
+            if ended[index] and mode == AutoresetMode.DISABLED:
                 world.reset_alone = partial(self._reset_alone, index)
-            yield _report(seen if final is None else final, mask, rewards[index], terminated[index], truncated[index])
+            seen = final if has_reset else seen
+            yield _report(seen, mask, rewards[index], terminated[index], truncated[index], last)
 
     def _reset_alone(self, index: int) -> None:
         obs, info = self._env.reset(options={"reset_mask": np.arange(len(self.worlds)) == index})
         self._look(obs, info, only=index)
 
-    def _look(self, obs: Any, info: dict[str, Any], only: int | None = None) -> None:
+    def _look(self, obs: Any, info: Any, only: int | None = None) -> list[dict[str, Any]]:
+        """Returns each world's info."""
+        infos = info if isinstance(info, list) else [_one_worlds(info, index) for index in range(len(self.worlds))]
         masks = self._env.unwrapped.call("action_masks") if self._has_masks else None  # type: ignore[attr-defined]
         for index, seen in enumerate(iterate(self._env.observation_space, obs)):
             if only in (None, index):
-                given = MASK_KEY in info and info.get(f"_{MASK_KEY}", [True] * len(self.worlds))[index]
-                mask = mask_in(seen, {MASK_KEY: info[MASK_KEY][index]} if given else None)
+                mask = mask_in(seen, infos[index])
                 self.worlds[index].now = seen, masks[index] if mask is None and masks else mask
+        return infos
 
 
 class _VectorWorld(World):
+    kind = "a vectorised Gymnasium environment"
     can_rest = False
 
     def __init__(self, env: VectorEnv, source: VectorSource) -> None:

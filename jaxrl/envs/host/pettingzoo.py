@@ -6,15 +6,24 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from jaxrl.config.references import import_module
+from jaxrl.envs.host.registrations import portable
 from jaxrl.envs.host.source import Agent, TickReport, World, unpack
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
 from jaxrl.slots.single import mask_in
 
 ALL = "__all__"  # in terminations or truncations, it says outright whether the episode is over
+COMMON = "__common__"  # in infos, RLlib's place for what is no one agent's
 RESULT = "team_result"  # in an agent's info
+_TURN_BASED = "turn_based_aec_to_parallel_wrapper"
 _UNLISTED = "An id has an observation, but is not in `agents`, so it is ignored. If it is alive, add it to `agents`."
+_DISAGREE = (
+    "last() hands out other rewards than those in `rewards`, and it is `rewards` that is trained on. Set `rewards` "
+    "anew on every move, and let _accumulate_rewards() carry them to last()."
+)
 
 
 def factory(name: str) -> Callable[..., Any]:
@@ -26,7 +35,7 @@ def factory(name: str) -> Callable[..., Any]:
     for form, registry in (("parallel", pettingzoo.parallel_registry), ("aec", pettingzoo.aec_registry)):
         for env_id in registry:
             if _plain(wanted) in (_plain(env_id), _plain(env_id.rpartition("/")[2])):
-                return partial(_make, pettingzoo, form, registry[env_id])  # a worker may not have registered it
+                return partial(_make, pettingzoo, form, portable(registry[env_id]))
     known = [_plain(env_id.rpartition("/")[2]) for env_id in pettingzoo.aec_registry]
     hint = "" if module else " If a package registers it, write pettingzoo:PACKAGE:ID."
     raise ConfigError(f"PettingZoo has no environment '{wanted}'. {suggest(wanted, known)}{hint}")
@@ -54,14 +63,15 @@ class _AgentsWorld(World):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         owners = (env, getattr(env, "unwrapped", env))  # not all wrappers hand attributes on
-        self._action_masks = next((owner.action_masks for owner in owners if hasattr(owner, "action_masks")), None)
+        self._owner = next((owner for owner in owners if hasattr(owner, "action_masks")), None)
+        self._action_masks = getattr(self._owner, "action_masks", None)
         self._masks_take_agent = callable(self._action_masks) and bool(inspect.signature(self._action_masks).parameters)
 
     def spaces(self, agent: Agent) -> Spaces:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
     def declared_agents(self) -> Iterable[Agent]:
-        return getattr(self.env, "possible_agents", None) or ()
+        return () if (agents := getattr(self.env, "possible_agents", None)) is None else agents
 
     def _view(self, agent: Agent, obs: Any, info: Any) -> tuple[Any, Any]:
         mask = mask_in(obs, info)
@@ -69,6 +79,8 @@ class _AgentsWorld(World):
             mask = self._action_masks(agent) if self._masks_take_agent else self._action_masks()
             # Copied, because the next agent's may be built in the same array.
             mask = copy.deepcopy(mask[agent] if isinstance(mask, Mapping) and agent in mask else mask)
+        elif mask is None and isinstance(self._action_masks, Mapping):
+            mask = getattr(self._owner, "action_masks", {}).get(agent)  # it may have been replaced
         return obs, mask
 
 
@@ -88,6 +100,14 @@ class _Actions(dict):
 
 
 class ParallelWorld(_AgentsWorld):
+    kind = "a parallel PettingZoo environment"
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # That wrapper shows everyone an observation, and then drops all actions but the mover's.
+        self._turns = next((layer.aec_env for layer in self.layers() if type(layer).__name__ == _TURN_BASED), None)
+        self.takes_turns = self._turns is not None
+
     def reset(self, seed: int | None) -> TickReport:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", "observations, infos")
         self._living: list[Agent] = []
@@ -120,23 +140,28 @@ class ParallelWorld(_AgentsWorld):
         before = self._living
         self._living = living = [agent for agent in self.env.agents if agent not in gone]
         infos = infos or {}
+        if self._turns is not None:
+            obs = {agent: seen for agent, seen in obs.items() if agent == self._turns.agent_selection}
         acting = {agent: self._view(agent, obs[agent], infos.get(agent)) for agent in living if agent in obs}
         waiting = dict.fromkeys(agent for agent in living if agent not in obs) if len(acting) < len(living) else ()
         results = _results(infos) if died or truncated else {}
         unlisted = len(obs) > len(acting) and obs.keys() - acting.keys() - gone - set(before)
         warning, terminated = _UNLISTED if unlisted else "", [agent for agent in died if not truncations.get(agent)]
-        return TickReport(
-            acting, waiting, rewards, died, truncated, results=results, warning=warning, terminated=terminated
-        )
+        report = TickReport(acting, waiting, rewards, died, truncated, results=results, terminated=terminated)
+        report.warning, report.infos, report.episode_info = warning, infos, infos.get(COMMON, infos.get(ALL))
+        return report
 
 
 class AecWorld(_AgentsWorld):
     """A tick is one agent's move. The turns on which the ended are only shown out take no tick."""
 
+    kind = "a turn-based (AEC) PettingZoo environment"
     takes_turns = True
+    _audits_left = 1000  # moves
 
     def reset(self, seed: int | None) -> TickReport:
         self.env.reset(seed=seed)
+        self._paid: dict[Agent, list[float]] = {}  # in this episode, and since the agent's last move
         report = self._report({})
         report.done = False
         return report
@@ -144,9 +169,25 @@ class AecWorld(_AgentsWorld):
     def step(self, actions: dict[Agent, Any]) -> TickReport:
         if not actions:  # everyone had ended by the time that the reset returned
             return TickReport(done=True)
-        (action,) = actions.values()
+        ((mover, action),) = actions.items()
         self.env.step(action)
-        return self._report(dict(self.env.rewards))
+        rewards = dict(self.env.rewards)
+        agrees = self._audits_left <= 0 or self._last_agrees(mover, rewards)
+        report = self._report(rewards)
+        report.warning = "" if agrees else _DISAGREE
+        return report
+
+    def _last_agrees(self, mover: Agent, rewards: dict[Agent, Any]) -> bool:
+        """Other trainers read `last()`, so an environment may have been written to that alone."""
+        self._audits_left -= 1
+        try:
+            self._paid.setdefault(mover, [0, 0])[1] = 0
+            for agent, reward in rewards.items():
+                self._paid[agent] = [paid + reward for paid in self._paid.get(agent, [0, 0])]
+            told = self.env.last(observe=False)[1]
+            return not told or bool(np.isclose(self._paid.get(self.env.agent_selection, 0), told, atol=1e-6).any())
+        except (AttributeError, KeyError, TypeError, ValueError):  # it has no use for `last`, or no one is left
+            return True
 
     def observe(self, agent: Agent) -> Any:
         return self.env.observe(agent)
@@ -156,11 +197,11 @@ class AecWorld(_AgentsWorld):
         died: set[Agent] = set()
         terminated: set[Agent] = set()
         truncated: dict[Agent, Any] = {}
-        results: dict[Agent, Any] = {}
+        infos: dict[Agent, Any] = {}
         for _ in range(2 * len(env.agents) + 1):  # bounded, for an environment that never removes the ended
             ended = [agent for agent in env.agents if env.terminations.get(agent) or env.truncations.get(agent)]
             if ended:
-                results |= _results(env.infos)
+                infos |= env.infos  # before the ended are shown out
             died.update(agent for agent in ended if env.terminations.get(agent))
             terminated.update(agent for agent in ended if not env.truncations.get(agent))
             # Copied, because the environment may build every observation in the same array.
@@ -169,11 +210,15 @@ class AecWorld(_AgentsWorld):
                 break
             env.step(None)
         living = [agent for agent in env.agents if not (env.terminations.get(agent) or env.truncations.get(agent))]
+        report = TickReport({}, (), rewards, died, truncated, done=not living, results=_results(infos), infos=infos)
         if not living:
-            return TickReport({}, (), rewards, died, truncated, done=True, results=results, terminated=terminated)
+            report.terminated = terminated
+            return report
         mover = env.agent_selection
         if mover not in living:
             raise ContractError(f"agent_selection stays on {mover!r}, which has ended or is not in `agents`.")
-        acting = {mover: self._view(mover, env.observe(mover), env.infos.get(mover))}
-        waiting = dict.fromkeys(agent for agent in living if agent != mover)
-        return TickReport(acting, waiting, rewards, died, truncated, results=results)
+        obs = env.observe(mover)
+        infos |= env.infos
+        report.acting = {mover: self._view(mover, obs, infos.get(mover))}
+        report.waiting = dict.fromkeys(agent for agent in living if agent != mover)
+        return report

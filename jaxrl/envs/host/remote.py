@@ -14,7 +14,8 @@ import cloudpickle
 
 from jaxrl.envs.host import worker
 from jaxrl.envs.host.layout import Need
-from jaxrl.errors import JaxrlError, warn, with_remote_traceback
+from jaxrl.envs.host.table import Host
+from jaxrl.errors import JaxrlError, with_remote_traceback
 
 _START_SECONDS = 300  # on top of the timeout, for imports and for building the worlds
 _CLOSE_SECONDS = 5
@@ -56,7 +57,7 @@ class Remote:
     def set_lessons(self, lessons: list[int]) -> None:
         self._send(cloudpickle.dumps(("lessons", lessons)))
 
-    def listen(self, timeout: float, warned: set[str]) -> None:
+    def listen(self, timeout: float, host: Host) -> None:
         """Take in one message. An exception in the worker is raised here."""
         try:
             if not self._connection.poll(timeout + (0 if self._has_answered else _START_SECONDS)):
@@ -72,9 +73,11 @@ class Remote:
             case ("need", need):
                 self.need = need
             case ("warn", message):
-                warn(message, warned)
-            case ("error", pickled, text):
-                raise _rebuilt(pickled, text)
+                host.warn(message)
+            case ("info", info):
+                host.note(info)
+            case ("error", pickled, text, is_users):
+                raise _rebuilt(pickled, text, is_users)
 
     def ask_to_close(self) -> None:
         self._send(cloudpickle.dumps(("close",)))
@@ -101,9 +104,9 @@ class Remote:
         return f"exited with status {code}"
 
 
-def _rebuilt(pickled: bytes, text: str) -> Exception:
+def _rebuilt(pickled: bytes, text: str, is_users: bool) -> Exception:
     try:
         error = pickle.loads(pickled)
     except Exception:
         error = RuntimeError(text.splitlines()[-1])
-    return error if isinstance(error, JaxrlError) else with_remote_traceback(error, text)
+    return error if isinstance(error, JaxrlError) else with_remote_traceback(error, text, is_users)

@@ -6,13 +6,16 @@ import jax
 import numpy as np
 
 from jaxrl.config.schema import Config
+from jaxrl.envs.global_luck import seed_globals
 from jaxrl.envs.host.exchange import Exchange
 from jaxrl.envs.host.source import Source, TickReport
 from jaxrl.envs.host.table import Host, SlotTable
 from jaxrl.errors import users_code
 from jaxrl.slots.faults import BLOCKED
-from jaxrl.slots.single import breaches
+from jaxrl.slots.single import bounds_of, breaches
 from jaxrl.slots.spec import GroupSpec, WorldSpec
+
+_OUTSIDE = "{field} has values outside the bounds of its Box. They are used as they are."
 
 
 class Runner:
@@ -35,6 +38,7 @@ class Runner:
         self._spec, self._exchange = spec, exchange
         for table in self.tables:
             table.bind(spec, exchange)
+        self._bounds = {name: bounds_of(group) for name, group in spec.groups.items()}
         tick = exchange.tick
         passing = [
             (v.unblocked, v.presence.acting, v.presence.born, v.presence.birth_reward) for v in tick.views.values()
@@ -48,6 +52,7 @@ class Runner:
         with users_code():
             for index, number in zip(self._local[lane], self._shares[lane], strict=True):
                 seed = np.random.SeedSequence([*stream, number]).generate_state(1)[0]
+                seed_globals(int(seed))
                 self.tables[index].reset(int(seed >> 1))
         self._check(lane)
 
@@ -82,8 +87,13 @@ class Runner:
         for name, group in self._spec.groups.items():
             view = self._exchange.tick.views[name]
             acting = view.presence.acting[rows]
-            for message, flags in breaches(group, {part: array[rows][acting] for part, array in view.obs.items()}):
+            parts = {part: array[rows][acting] for part, array in view.obs.items()}
+            for message, flags in breaches(group, parts):
                 self._refuse(lane, group, np.argwhere(acting)[flags.argmax()], message)
+            for part, (low, high) in list(self._bounds[name].items()):
+                if (parts[part] < low).any() or (parts[part] > high).any():
+                    self._host.warn(_OUTSIDE.format(field=part))
+                    del self._bounds[name][part]
             mask = view.mask[rows]
             if not mask.all() and (blocked := group.actions.blocked_branches(mask, np) & acting[..., None]).any():
                 if self._config.env.on_empty_mask != "allow":

@@ -31,12 +31,15 @@ class TickReport:
     birth_rewards: Mapping[Agent, float] = field(default_factory=dict)  # of the lives that begin
     terminated: Collection[Agent] = ()  # those of `died` who were told that no time limit came with it
     takes_time: bool = True  # it counts towards `env.max_episode_ticks`
+    infos: Mapping[Agent, Any] = field(default_factory=dict)  # read for those who end
+    episode_info: Any = None  # read if the episode ends
     warning: str = ""  # shown once in a run
 
 
 class World(ABC):
     """One copy of an environment."""
 
+    kind: str  # of environment, for `check`
     can_rest = True  # it can stand still between episodes while the others go on
     takes_turns = False
 
@@ -71,12 +74,15 @@ class World(ABC):
 
     def method(self, name: str) -> Callable[..., Any] | None:
         """One that the environment may have, under any number of wrappers. Not all of them hand attributes on."""
+        return next((found for env in self.layers() if callable(found := getattr(env, name, None))), None)
+
+    def layers(self) -> Iterator[Any]:
+        """The environment, and all that it wraps."""
         env = self.env
         for _ in range(_MOST_WRAPPERS):
-            if callable(found := getattr(env, name, None)):
-                return found
-            env = getattr(env, "aec_env", getattr(env, "env", None))
-        return None
+            yield env
+            if (env := getattr(env, "aec_env", getattr(env, "env", None))) is None:
+                return
 
 
 class Source:

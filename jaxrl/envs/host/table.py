@@ -1,7 +1,7 @@
 """The slot table: the only place in the trainer that knows agents by id."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.allocator import SlotAllocator
 from jaxrl.envs.host.exchange import Exchange
+from jaxrl.envs.host.infos import LastInfo, numbers_in
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.optional_methods import ParamsHook, world_state
 from jaxrl.envs.host.source import Agent, TickReport, World
@@ -37,6 +38,8 @@ class Host(Protocol):
         """Return once `spec` has grown and every table is bound to the new exchange."""
 
     def warn(self, message: str) -> None: ...
+
+    def note(self, info: LastInfo) -> None: ...
 
 
 class Place(NamedTuple):
@@ -143,7 +146,7 @@ class SlotTable:
 
     def _number(self, agent: Agent, given: Any) -> float:
         try:
-            reward = float(given.item() if isinstance(given, np.ndarray) else given)
+            reward = float(given if isinstance(given, Real) else np.asarray(given).item())
         except (TypeError, ValueError):
             raise self.fault(agent, f"reward must be one number, not {given!r:.60}.") from None
         if not abs(reward) <= _LARGEST_REWARD:
@@ -162,13 +165,13 @@ class SlotTable:
         """Returns the team of each one who was truncated."""
         for agent in report.died:
             if agent in self.living:
-                self._end(agent)
+                self._end(agent, report)
         cut = {agent: obs for agent, obs in report.truncated.items() if agent in self.living}
         for agent in self.living:
             if agent not in report.acting and agent not in report.waiting and agent not in cut:
                 self._host.warn(_VANISHED)
                 cut[agent] = None
-        return [self._truncate(agent, obs) for agent, obs in cut.items()]
+        return [self._truncate(agent, obs, report) for agent, obs in cut.items()]
 
     def _end_episode(self, report: TickReport, timed_out: bool, truncated: list[int], terminated: list[int]) -> None:
         """`truncated` and `terminated` hold the team of each one who has just ended in that way."""
@@ -178,21 +181,28 @@ class SlotTable:
         # Those acting come first: asking what another sees may write over their observation.
         for agent in sorted(self.living, key=lambda agent: agent not in report.acting):
             if timed_out:
-                self._truncate(agent, report.acting[agent][0] if agent in report.acting else self.world.observe(agent))
+                obs = report.acting[agent][0] if agent in report.acting else self.world.observe(agent)
+                self._truncate(agent, obs, report)
             else:
-                self._end(agent)
+                self._end(agent, report)
+        self._note(report.episode_info)
         outcome, row = self._outcome, self.index
         outcome.done[row], outcome.timed_out[row], outcome.team_done[row] = True, timed_out, True
         outcome.team_result[row] = [self._results.get(team, math.nan) for team in range(self._host.spec.num_teams)]
         if timed_out or truncated:
             outcome.team_cut[row] = [timed_out or team not in true_ends for team in range(self._host.spec.num_teams)]
 
-    def _end(self, agent: Agent) -> None:
-        slots, slot, _ = self.living.pop(agent)
+    def _note(self, info: Any, *life: Any) -> None:
+        if isinstance(info, Mapping) and (numbers := numbers_in(info)):
+            self._host.note(LastInfo(numbers, self.index, *life))
+
+    def _end(self, agent: Agent, report: TickReport) -> None:
+        slots, slot, team = self.living.pop(agent)
+        self._note(report.infos.get(agent), slots.group.name, slot, team)
         slots.outcome.ended[slot], slots.presence.alive[slot], slots.presence.team[slot] = True, False, 0
         slots.release(slot)
 
-    def _truncate(self, agent: Agent, obs: Any) -> int:
+    def _truncate(self, agent: Agent, obs: Any, report: TickReport) -> int:
         slots, slot, team = self.living[agent]
         if obs is None:
             for name, last in slots.obs.items():
@@ -204,7 +214,7 @@ class SlotTable:
             if slots.group.world_state_size:
                 slots.final_obs[WORLD_STATE][slot] = self._guard(agent, world_state, self.world, self._state_size)
         slots.outcome.truncated[slot] = True
-        self._end(agent)
+        self._end(agent, report)
         return team
 
     def _place_the_living(self, report: TickReport, unclaimed: dict[Agent, float]) -> None:
@@ -270,7 +280,7 @@ class SlotTable:
         return self._groups[self._group_cache[key][0]]
 
     def _read(self, agent: Agent, slots: SlotAllocator, obs: Any) -> dict[str, np.ndarray]:
-        parts = self._guard(agent, read_parts, slots.group, obs)
+        parts = self._guard(agent, read_parts, slots.group, obs, self._host.warn)
         for name in slots.group.sequences:
             if len(parts[name]) > slots.group.max_entities:
                 self._make_room(agent, entities=len(parts[name]))

@@ -3,7 +3,8 @@
 On each tick the trainer sends one byte, the lane, and gets `DONE` back. The rare rest is pickled:
 
     to the worker     ("bind", spec, block name)    ("reset", lane, seed stream)    ("lessons", list)    ("close",)
-    to the trainer    ("need", Need)    ("warn", message)    ("error", pickled exception, traceback)
+    to the trainer    ("need", Need)    ("warn", message)    ("info", LastInfo)
+                      ("error", pickled exception, traceback, whether it is the user's)
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -30,7 +32,7 @@ def main(connection: Connection, recipe: bytes, shares: list[range], num_worlds:
         sys.stdout = sys.stderr
     worker = _Worker(connection, num_worlds)
     try:
-        worker.serve(pickle.loads(recipe), shares)
+        worker.serve(shares, *pickle.loads(recipe))
     except Exception as error:
         worker.report(error)
 
@@ -63,10 +65,12 @@ class _Worker:
         self._put_off: deque[bytes] = deque()
         self._warned: set[str] = set()
 
-    def serve(self, recipe: Any, shares: list[range]) -> None:
+    def serve(self, shares: list[range], recipe: Any, registrations: Any) -> None:
+        from jaxrl.envs.host.registrations import register
         from jaxrl.envs.host.runner import Runner
 
-        source = recipe.build(sum(map(len, shares)))
+        register(registrations)
+        source = recipe.build(world for share in shares for world in share)
         self._runner = Runner(source, shares, recipe.config, self)
         while True:
             command = self._put_off.popleft() if self._put_off else self._connection.recv_bytes()
@@ -102,16 +106,20 @@ class _Worker:
             self._warned.add(message)
             self._send("warn", message)
 
+    def note(self, info: Any) -> None:
+        self._send("info", info)
+
     def report(self, error: Exception) -> None:
         import cloudpickle
 
-        from jaxrl.errors import users_traceback
+        from jaxrl.errors import is_from_users_code, users_traceback
 
         pickled = b""
         with suppress(Exception):  # the trainer can do with the text alone
             pickled = cloudpickle.dumps(error)
+        is_users = is_from_users_code(error)
         with suppress(OSError):  # it may be gone
-            self._send("error", pickled, users_traceback(error))
+            self._send("error", pickled, users_traceback(error) if is_users else traceback.format_exc(), is_users)
 
     def _bind(self, spec: Any, name: str) -> None:
         from jaxrl.envs.host.exchange import map_exchange

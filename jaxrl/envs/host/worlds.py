@@ -14,8 +14,9 @@ from typing import Any
 from jaxrl.arrays.resizing import transplant
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.exchange import exchange_size, map_exchange
+from jaxrl.envs.host.infos import InfoLog, LastInfo
 from jaxrl.envs.host.layout import Need, largest_in_cluster, with_room
-from jaxrl.envs.host.recipe import Recipe, pickled
+from jaxrl.envs.host.recipe import Recipe
 from jaxrl.envs.host.remote import Remote, WorkerLost
 from jaxrl.envs.host.runner import Runner
 from jaxrl.envs.host.shared import Block, new_block
@@ -40,6 +41,11 @@ class HostWorlds(Worlds, ABC):
         self._warned: set[str] = set()
         self._lessons: list[int] = ParamTable(config.env.params).last.tolist()
         self._restarts: list[float] = []
+        self.infos = InfoLog(self.warn)
+        self.stat_names = self.infos.names
+
+    def note(self, info: LastInfo) -> None:
+        self.infos.note(info)
 
     def warn(self, message: str) -> None:
         warn(message, self._warned)
@@ -92,30 +98,36 @@ class HostWorlds(Worlds, ABC):
 
 
 class PythonWorlds(HostWorlds, ABC):
-    """Those of a Gymnasium or PettingZoo environment."""
+    """Those of a Gymnasium, PettingZoo or RLlib environment."""
 
-    is_given = False  # by the user, ready-made, so that their number is fixed
+    has_infos = True
+    is_given = False  # they are built already, so that their number is fixed
 
     @abstractmethod
     def set_count(self, count: int) -> None:
         """Before `start`."""
 
+    def last_infos(self) -> list[LastInfo]:
+        return self.infos.of_rollout
+
 
 class LocalWorlds(PythonWorlds):
-    """`source` is given for an environment that cannot be built again."""
+    """What the user made is theirs to close."""
 
-    def __init__(self, spec: WorldSpec, count: int, recipe: Recipe, source: Source | None = None) -> None:
-        super().__init__(spec, count, recipe.config)
-        self._recipe, self._source, self.is_given = recipe, source, source is not None
-        self.set_count(count)
+    def __init__(self, spec: WorldSpec, config: Config, worlds: Recipe | Source, closes: bool = True) -> None:
+        super().__init__(spec, len(worlds.worlds) if isinstance(worlds, Source) else config.env.num_envs, config)
+        self._worlds, self._closes, self.is_given = worlds, closes, isinstance(worlds, Source)
+        self.kind = (worlds.worlds[0] if isinstance(worlds, Source) else worlds.adapter).kind
+        self.set_count(self.count)
 
     def set_count(self, count: int) -> None:
         self.count, self.lanes = count, [range(count)]
 
     @property
     def source(self) -> Source:
-        self._source = self._source or self._recipe.build(self.count)
-        return self._source
+        if isinstance(self._worlds, Recipe):
+            self._worlds = self._worlds.build(range(self.count))
+        return self._worlds
 
     def start(self, stream: Sequence[int]) -> None:
         self.runner = Runner(self.source, self.lanes, self._config, self)
@@ -130,10 +142,10 @@ class LocalWorlds(PythonWorlds):
         return []
 
     def close(self) -> None:
-        source, self._source = self._source, None
-        if source is not None and self._recipe.factory is not None:  # what the user made is theirs to close
+        closes, self._closes = self._closes, False
+        if closes and isinstance(self._worlds, Source):
             with users_code():
-                source.close()
+                self._worlds.close()
 
     def _tell_lessons(self) -> None:
         self.runner.set_lessons(self._lessons)
@@ -142,14 +154,12 @@ class LocalWorlds(PythonWorlds):
 class PooledWorlds(PythonWorlds):
     """Each worker has a share of each lane. One that dies or hangs is replaced."""
 
-    def __init__(self, spec: WorldSpec, count: int, recipe: Recipe) -> None:
-        super().__init__(spec, count, recipe.config)
-        self._recipe = pickled(
-            recipe, "The environment cannot be sent to workers", "Set env.workers=0, or use FILE.py:factory"
-        )
+    def __init__(self, spec: WorldSpec, recipe: Recipe) -> None:
+        super().__init__(spec, recipe.config.env.num_envs, recipe.config)
+        self._recipe, self.kind = recipe.for_workers(), recipe.adapter.kind
         self._remotes: list[Remote] = []
         self._blocks: list[Block] = []  # all stay until the end: a worker may still be about to open an old one
-        self.set_count(count)
+        self.set_count(self.count)
 
     def set_count(self, count: int) -> None:
         workers = min(self._config.env.workers, count)
@@ -204,7 +214,7 @@ class PooledWorlds(PythonWorlds):
 
     def _listen(self, index: int) -> None:
         try:
-            self._remotes[index].listen(self._config.env.worker_timeout, self._warned)
+            self._remotes[index].listen(self._config.env.worker_timeout, self)
         except WorkerLost as how:
             self._restart(index, str(how))
 

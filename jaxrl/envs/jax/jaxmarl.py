@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.config.schema import Config
+from jaxrl.envs.jax.foreign_data import flag, stats_in
 from jaxrl.envs.jax.foreign_spaces import space_of_sample, to_gymnasium
+from jaxrl.envs.jax.wrapped import FinalStep, has_stock_step, layers, part_of
 from jaxrl.envs.naming import group_agents, team_of
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
 from jaxrl.slots.contract import SlotEnv, TimeStep
@@ -44,7 +46,8 @@ class JaxMarlWorld(SlotEnv):
     """An agent whose `done` is set is dead. The end of an episode at its time limit is a truncation."""
 
     def __init__(self, env: Any, config: Config) -> None:
-        self._env = env
+        self._env, self._is_stock = env, has_stock_step(env)
+        self._step = env.step_env if self._is_stock else FinalStep(env, "reset", lambda result: result[3]["__all__"])
         obs, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
         if not isinstance(obs, Mapping) or any(agent not in obs for agent in env.agents):
             raise ContractError(f"{type(env).__name__} does not give its observations as a dict by agent.")
@@ -70,11 +73,11 @@ class JaxMarlWorld(SlotEnv):
             for group, agents in self._members.items()
             for slot, agent in enumerate(agents)
         }
-        # `step` would reset at once and drop the final observation.
-        obs, env_state, rewards, dones, _ = self._env.step_env(key, env_state, actions)
-        dones = {agent: jnp.reshape(flag, ()).astype(bool) for agent, flag in dones.items()}
+        obs, env_state, rewards, dones, info = self._step(key, env_state, actions)
+        dones = {agent: flag(done) for agent, done in dones.items()}
         alive, cut = self._survivors(env_state, ticks + 1, dones, was_alive)
-        return (env_state, ticks + 1, alive), self._timestep(env_state, obs, rewards, alive, dones["__all__"], cut)
+        step = self._timestep(env_state, obs, rewards, alive, dones["__all__"], cut)
+        return (env_state, ticks + 1, alive), step.replace(stats=stats_in(info, len(alive)) | (step.stats or {}))
 
     def _survivors(self, env_state: Any, ticks: jax.Array, dones: Any, was_alive: Any) -> tuple[Any, Any]:
         """Who is alive, and whether the episode has run out of time."""
@@ -98,15 +101,23 @@ class JaxMarlWorld(SlotEnv):
 
     def _masks(self, env_state: Any) -> Any:
         for method in ("get_legal_moves", "get_avail_actions"):
-            if not hasattr(self._env, method):
+            owner = next((env for env in layers(self._env) if hasattr(type(env), method) or method in vars(env)), None)
+            if owner is None or not hasattr(self._env, method):
                 continue
             try:
-                masks = getattr(self._env, method)(env_state)
+                masks = getattr(owner, method)(self._state_of(owner, env_state))
             except NotImplementedError:
                 continue
             continuous = any(type(self._env.action_space(agent)).__name__ == "Box" for agent in self._env.agents)
             return None if continuous else masks
         return None
+
+    def _state_of(self, layer: Any, env_state: Any) -> Any:
+        """A wrapper hands a call on to its environment, and leaves it to the caller to unwrap the state."""
+        if layer is self._env:
+            return env_state
+        kind = type(jax.eval_shape(layer.reset, jax.random.key(0))[1])
+        return part_of(env_state, lambda part: isinstance(part, kind))
 
     def _by_group(self, by_agent: Mapping[Any, Any]) -> dict[str, Any]:
         return {
@@ -130,10 +141,16 @@ class SmaxWorld(JaxMarlWorld):
         agents, standing = self._env.agents, self._standing(env_state).astype(jnp.float32)
         result = (0.5 + (standing - standing[::-1]) / 2)[: self.num_teams]
         team_reward = jnp.array([rewards[agent] for agent in (agents[0], agents[-1])[: self.num_teams]])
-        step = super()._timestep(env_state, obs, dict.fromkeys(agents, 0.0), alive, done, cut)
+        own = dict.fromkeys(agents, 0.0)
+        if not self._is_stock:  # a wrapper may pay each unit something else, and then none of it is the team's
+            paid = jnp.stack([jnp.reshape(rewards[agent], ()) for agent in agents])
+            teams = jnp.array([self._teams[agent] for agent in agents])
+            is_shared = (paid == team_reward[teams]).all()
+            team_reward, own = team_reward * is_shared, dict(zip(agents, paid * ~is_shared, strict=True))
+        step = super()._timestep(env_state, obs, own, alive, done, cut)
         return step.replace(team_reward=team_reward, team_result=result, stats={"win_rate": result[0] == 1})
 
     def _standing(self, env_state: Any) -> jax.Array:
         """Whether each side has a unit left."""
-        units, allies = getattr(env_state, "state", env_state).unit_alive, self._env.num_allies
+        units, allies = part_of(env_state, lambda part: hasattr(part, "unit_alive")).unit_alive, self._env.num_allies
         return jnp.stack([units[:allies].any(), units[allies:].any()])

@@ -47,8 +47,8 @@ class JaxWorlds(Worlds):
 
     resets_when_done = True
 
-    def __init__(self, env: SlotEnv, config: Config) -> None:
-        self.env = env
+    def __init__(self, env: SlotEnv, config: Config, kind: str = "a jaxrl.SlotEnv") -> None:
+        self.env, self.kind = env, kind
         self.settings, self.count = config.env, config.env.num_envs
         self._ppo = config.ppo
         self._by_group = isinstance(getattr(env, "capacity", None), Mapping)

@@ -28,6 +28,8 @@ _TURNS_A_RUN = 10
 class UnityWorlds(HostWorlds):
     is_fixed = False  # `count` grows when there are more parties
 
+    kind = "a Unity scene"
+
     def __init__(self, spec: WorldSpec, fleet: Fleet, found: Probe, config: Config) -> None:
         super().__init__(spec, found.parties, config)
         self.lanes = [range(self.count)]

@@ -30,7 +30,7 @@ def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str)
     runs = {folder: lines for folder in run_dirs if (lines := _read(folder))}
     if not runs:
         raise ConfigError("There is nothing to plot yet.")
-    known = list(dict.fromkeys(key for lines in runs.values() for key in lines[-1]))
+    known = list(dict.fromkeys(key for lines in runs.values() for line in lines[::-1] for key in line))
     metrics = metrics or _usual_metrics(runs)
     for metric in metrics:
         if metric not in known:

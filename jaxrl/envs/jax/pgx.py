@@ -1,0 +1,61 @@
+"""A game of pgx as a world with a slot and a team for each player."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gymnasium import spaces
+
+from jaxrl.envs.jax.foreign_spaces import space_of_sample
+from jaxrl.errors import ConfigError, import_extra, suggest
+from jaxrl.slots.contract import SlotEnv, TimeStep
+
+
+def factory(name: str) -> Callable[..., Any]:
+    pgx = import_extra("pgx", "pgx")
+    if name not in pgx.available_envs():
+        raise ConfigError(f"pgx has no game '{name}'. {suggest(name, pgx.available_envs())}")
+    return partial(pgx.make, name)
+
+
+class PgxWorld(SlotEnv):
+    """A tick is one move."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, first = env, jax.eval_shape(env.init, jax.random.key(0))
+        self.capacity = self.num_teams = env.num_players
+        self.observation_space = space_of_sample(first.observation)
+        self.action_space = spaces.Discrete(first.legal_action_mask.size)
+
+    def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
+        state = self._env.init(key)
+        return state, self._timestep(state)
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
+        state = self._env.step(state, action[state.current_player], key)
+        return state, self._timestep(state)
+
+    def _timestep(self, state: Any) -> TimeStep:
+        players = jnp.arange(self.num_teams)
+        return TimeStep(
+            obs=self._views(state, players),
+            reward=state.rewards,
+            alive=jnp.broadcast_to(~state.terminated, players.shape),
+            done=state.terminated | state.truncated,
+            truncated=state.truncated,
+            acting=players == state.current_player,
+            action_mask=jnp.tile(state.legal_action_mask, (len(players), 1)),
+            team=players,
+        )
+
+    def _views(self, state: Any, players: jax.Array) -> jax.Array:
+        """One who waits needs a view of its own too, from which it is bootstrapped at a time limit."""
+        views = jnp.broadcast_to(state.observation, (len(players), *state.observation.shape))
+        if len(players) == 1 or not hasattr(self._env, "observe"):
+            return views
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            own = jax.vmap(self._env.observe, (None, 0))(state, players)
+        return own.astype(views.dtype).at[state.current_player].set(views[0]) if own.shape == views.shape else views

@@ -1,0 +1,1 @@
+"""A package, or the `tests` that pgx installs would be imported in its place."""

@@ -1,0 +1,86 @@
+"""Statistics from the infos of Python environments."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.envs.host.infos import by_name, numbers_in
+from tests.support.host import Four, Replay, Scored, drive, started
+from tests.support.runs import SMALL
+
+
+def filed(env, ticks, **settings):
+    with started(env, **settings) as worlds:
+        drive(worlds, ticks)
+        worlds.infos.file(0, range(worlds.count), None)
+        return by_name(worlds.last_infos(), worlds.spec.groups.keys() - {"agent"})
+
+
+def test_numbers_are_kept_and_all_else_is_skipped():
+    info = {"a": np.float32(2), "b": {"c": np.ones(1, int), 4: False}, "is_success": np.True_, "action_mask": [1]}
+    info |= {"text": "3", "array": np.ones(2), "nan": np.nan, "none": None, "object": object()}
+    assert numbers_in(info) == {"a": 2, "b/c": 1, "b/4": 0, "success_rate": 1}
+
+
+def test_each_life_gives_its_last_info_and_the_episode_its_own():
+    obs = dict.fromkeys(["red_0", "blue_0"], np.zeros(2))
+    env = Replay(
+        (list(obs), obs),
+        (["blue_0"], obs, {}, {"red_0": True}, {}, {"red_0": {"kills": 1}, "blue_0": {"kills": 9}}),
+        ([], obs, {}, {}, {"blue_0": True}, {"blue_0": {"kills": 3}, "__common__": {"rounds": 2}}),
+    )
+    found = filed(env, 2, groups={"red": {"agents": "red_*"}, "blue": {"agents": "blue_*"}})
+    assert found == {"rounds": [2], "kills": [3, 1], "blue/kills": [3], "red/kills": [1]}
+
+
+def test_a_game_of_turns_gives_the_infos_of_those_who_are_shown_out():
+    from pettingzoo.classic.rps import rps
+
+    class Counting(rps.raw_env):
+        def step(self, action):
+            super().step(action)
+            self.infos = {agent: {"moves": self.num_moves} for agent in self.agents}
+
+    assert filed(lambda: Counting(max_cycles=3), 6) == {"moves": [3, 3]}
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vectorised_environment_gives_them_in_every_mode(mode):
+    env = gymnasium.vector.SyncVectorEnv(
+        [lambda: gymnasium.wrappers.RecordEpisodeStatistics(Four())] * 2, autoreset_mode=mode
+    )
+    assert filed(env, 5)["episode/r"] == [4, 4]
+
+
+def test_a_life_that_the_trainer_cuts_gives_its_info_too():
+    assert filed(Scored, 1, env_keys={"max_episode_ticks": 1})["stage/ticks"] == [1]
+
+
+def test_names_beyond_the_limit_are_dropped_with_a_warning(capsys):
+    class Wordy(Four):
+        def step(self, action):
+            return *super().step(action)[:4], dict.fromkeys(range(70), 1)
+
+    assert len(filed(Wordy, 8)) == 64 and capsys.readouterr().err.count("more than 64 names") == 1
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_they_are_logged_evaluated_plotted_and_steer_the_run(workers, capsys):
+    lessons = [{"value": 1, "until": {"success_rate": 0.9}, "window": 5}, {"value": 2, "until": {"sucess": 1}}, 3]
+    env = {"id": Scored, "num_envs": 6, "workers": workers, "params": {"level": lessons}}
+    run = jaxrl.train(SMALL, env=env, total_steps=1500, checkpoint={"best_by": "stage/ticks"})
+    for line in run.metrics:
+        assert line["stage/ticks"] == pytest.approx(line["life_length"]) and line["stats/decisions"] == 7
+    assert run.metrics[-1]["lesson/level"] == 2 and run.metrics[-1]["compilations"] == 1
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "waits for" in line]
+    assert len(warnings) == 1 and "'sucess'" in warnings[0] and "Did you mean 'success_rate'?" in warnings[0]
+    result = jaxrl.evaluate(run.dir, env=Scored, episodes=12, best=True)
+    assert 2 < result["stage/ticks"] == pytest.approx(result["life_length"]), "short lives are not favoured"
+    assert result["stage/ticks_stderr"] == pytest.approx(result["life_length_stderr"]) and result["success_rate"] == 1
+    assert jaxrl.plot(run.dir, metrics=["success_rate"], output="rate.png")
+
+
+def test_a_slip_for_one_of_the_trainers_own_metrics_is_still_refused_at_once():
+    with pytest.raises(jaxrl.ConfigError, match="Did you mean 'episode_return'"):
+        jaxrl.train(SMALL, env=Scored, checkpoint={"best_by": "episode_retrun"})

@@ -1,0 +1,207 @@
+"""Other libraries' JAX environments, stepped beside the library's own step."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.config.load import load_config
+from jaxrl.envs.jax.recognition import jax_kind
+from jaxrl.errors import import_extra
+from tests.support.host import started
+from tests.support.runs import SMALL
+
+KEY = jax.random.key(0)
+
+
+def episode(made, limit=300):
+    """The states and the timesteps of one episode of random allowed actions, and those actions."""
+    env, rng = jax_kind(made).adapt(load_config()), np.random.default_rng(0)
+    step, seen, actions = jax.jit(env.step), [jax.jit(env.reset)(KEY, {})], []
+
+    def choose(slots, space, mask):
+        if mask is None or not hasattr(space, "n"):
+            space.seed(len(seen))
+            return np.stack([space.sample() for _ in range(slots)])
+        return (np.asarray(mask) * (1 + rng.random(mask.shape))).argmax(-1)
+
+    while not seen[-1][1].done and len(seen) <= limit:
+        state, now = seen[-1]
+        if isinstance(env.capacity, dict):
+            masks = now.action_mask or {}
+            actions.append(
+                {name: choose(n, env.action_space[name], masks.get(name)) for name, n in env.capacity.items()}
+            )
+        else:
+            actions.append(choose(env.capacity, env.action_space, now.action_mask))
+        seen.append(step(KEY, state, actions[-1], {}))
+    return [state for state, _ in seen], [now for _, now in seen[1:]], actions
+
+
+def earned(steps):
+    return sum(float(part.sum()) for step in steps for part in jax.tree.leaves((step.reward, step.team_reward)))
+
+
+@pytest.fixture(scope="module")
+def gymnax():
+    return pytest.importorskip("gymnax")
+
+
+@pytest.fixture(scope="module")
+def jaxmarl():
+    return import_extra("jaxmarl", "jaxmarl")
+
+
+def short(env):
+    return env, env.default_params.replace(max_steps_in_episode=5)
+
+
+def test_a_subclass_is_trained_on_its_own_step_and_bootstrapped_from_its_own_final_observation(gymnax):
+    class Shaped(type(gymnax.make("CartPole-v1")[0])):
+        def step(self, *args, **kwargs):
+            obs, state, reward, *rest = super().step(*args, **kwargs)
+            return obs + 10, state, reward + 100, *rest
+
+    (*_, last), steps, _ = episode(short(Shaped()))
+    assert earned(steps) == 505 and steps[-1].truncated and steps[-1].alive.all() and last.time == 5
+    np.testing.assert_allclose(steps[-1].obs[0], 10 + np.array([last.x, last.x_dot, last.theta, last.theta_dot]))
+
+
+def test_a_wrapper_that_hides_an_end_still_gets_its_reset(gymnax):
+    from gymnax.wrappers.purerl import GymnaxWrapper
+
+    class Endless(GymnaxWrapper):
+        def step(self, *args):
+            obs, state, reward, *_, info = self._env.step(*args)
+            return obs, state, reward, False, False, info
+
+    states, _, _ = episode(short(Endless(gymnax.make("CartPole-v1")[0])), limit=7)
+    assert [state.time for state in states] == [0, 1, 2, 3, 4, 0, 1, 2]
+
+
+@pytest.mark.long
+def test_each_wrapper_of_gymnax(gymnax):
+    from gymnax.wrappers import brax, compat, dm_env, gym, purerl
+
+    for wrapper in (
+        *(own for name, own in vars(purerl).items() if name.endswith("Wrapper")),
+        compat.LegacyStepAPIWrapper,
+    ):
+        _, steps, _ = episode(short(wrapper(gymnax.make("CartPole-v1")[0])))
+        assert earned(steps) == 5 and steps[-1].truncated and steps[-1].alive.all(), wrapper
+        assert steps[-1].stats == (
+            {"returned_episode_returns": 5, "returned_episode_lengths": 5} if "Log" in str(wrapper) else {}
+        )
+    for wrapper in (brax.GymnaxToBraxWrapper, dm_env.GymnaxToDmEnvWrapper):
+        with pytest.raises(jaxrl.ContractError, match=f"{wrapper.__name__} converts.*pass what it wraps"):
+            jax_kind(wrapper(gymnax.make("CartPole-v1")[0]))
+    for wrapper in (gym.GymnaxToGymWrapper, gym.GymnaxToVectorGymWrapper):
+        env, params = short(gymnax.make("CartPole-v1")[0])
+        seen = jaxrl.check(env={"id": wrapper(env, params=params), "num_envs": 1})
+        assert seen["episode_return"] == 5 and seen["deaths"] == 0, wrapper
+
+
+def test_env_wrappers_go_round_gymnaxs_pair(gymnax):
+    with started(
+        "gymnax:Catch-bsuite", False, env_keys={"wrappers": "gymnax.wrappers:FlattenObservationWrapper"}
+    ) as worlds:
+        assert worlds.spec.groups["agent"].observation_space.shape == (50,)
+
+
+@pytest.mark.long
+def test_each_wrapper_of_jaxmarl(jaxmarl):
+    from jaxmarl.wrappers import baselines, gymnax
+
+    mpe = jaxmarl.make("MPE_simple_spread_v3", max_steps=4)
+    for wrapper in (baselines.JaxMARLWrapper, baselines.LogWrapper, baselines.MPELogWrapper):
+        _, steps, _ = episode(wrapper(mpe))
+        assert steps[-1].truncated and steps[-1].alive["agent"].all()
+        if wrapper is baselines.LogWrapper:
+            assert steps[-1].stats["returned_episode_returns"] == pytest.approx(earned(steps) / 3, rel=1e-5)
+    for made in (baselines.CTRolloutManager(mpe, 2), gymnax.GymnaxToJaxMARL("CartPole-v1")):
+        with pytest.raises(jaxrl.ContractError, match=f"{type(made).__name__} .*pass what it wraps"):
+            jax_kind(made)
+    with started(baselines.OvercookedV2LogWrapper(jaxmarl.make("overcooked_v2")), False) as worlds:
+        assert {"returned_episode_returns", "shaped_reward/agent_0"} <= set(worlds.stat_names)
+    assert sum(name.endswith(("Wrapper", "Manager")) for name, _ in inspect.getmembers(baselines, inspect.isclass)) == 6
+
+
+@pytest.mark.long
+def test_smax_under_a_wrapper_keeps_its_masks_deaths_and_rewards(jaxmarl):
+    from jaxmarl.wrappers.baselines import SMAXLogWrapper
+
+    class Shaped(SMAXLogWrapper):
+        def step(self, *args):
+            obs, state, rewards, *rest = super().step(*args)
+            return obs, state, rewards | {"ally_1": rewards["ally_1"] + 1}, *rest
+
+    smax = jaxmarl.make("HeuristicEnemySMAX")
+    _, steps, _ = episode(SMAXLogWrapper(smax))
+    assert not steps[-1].alive["agent"].any() and not steps[-1].truncated and not steps[0].action_mask["agent"].all()
+    assert steps[-1].stats["win_rate"] == 0 and steps[-1].stats["returned_episode_returns"] == pytest.approx(
+        earned(steps)
+    )
+    _, steps, _ = episode(Shaped(smax))
+    assert all(step.reward["agent"][1] - step.reward["agent"][0] == pytest.approx(1) for step in steps)
+
+
+def test_pgx_gives_turns_masks_and_each_players_reward():
+    game = pytest.importorskip("pgx").make("tic_tac_toe")
+    _, steps, actions = episode(game)
+    state = game.init(KEY)
+    for step, action in zip(steps, actions, strict=True):
+        assert state.legal_action_mask[action[state.current_player]]
+        state = jax.jit(game.step)(state, action[state.current_player])
+        assert step.acting.tolist() == [state.current_player == 0, state.current_player == 1]
+        assert (step.reward == state.rewards).all() and (step.obs[state.current_player] == state.observation).all()
+        assert (step.obs[0] == step.obs[1, ..., ::-1]).all(), "each sees the board as its own"
+    assert state.terminated and not steps[-1].alive.any()
+
+
+@pytest.mark.long
+def test_pgx_trains_by_self_play():
+    run = jaxrl.train(SMALL, env={"id": "pgx:tic_tac_toe", "num_envs": 8}, self_play=True, total_steps=500)
+    assert run.metrics[-1]["elo"] and jaxrl.evaluate(run.dir, against="random", episodes=16)["matches"] == 16
+
+
+@pytest.mark.parametrize(("name", "choices"), [("Snake-v1", 4), ("Minesweeper-v0", 100), ("LevelBasedForaging-v0", 12)])
+def test_jumanji_gives_its_masks_and_rewards(name, choices):
+    jumanji = pytest.importorskip("jumanji")
+    from jumanji.wrappers import AutoResetWrapper
+
+    env = jumanji.make(name, **({} if choices == 100 else {"time_limit": 6}))
+    _, steps, actions = episode(AutoResetWrapper(env))
+    state, _ = jax.jit(env.reset)(KEY)
+    for step, (action,) in zip(steps, actions, strict=True):
+        state, own = jax.jit(env.step)(state, jnp.array(divmod(action, 10)) if choices == 100 else action)
+        assert step.reward == own.reward.sum() and step.done == own.last() and step.action_mask.shape == (1, choices)
+        assert (step.action_mask.ravel() == own.observation.action_mask.ravel()).all()
+    assert steps[-1].done and steps[-1].alive == own.discount.any()
+
+
+def test_brax_is_truncated_at_its_own_final_observation():
+    envs = pytest.importorskip("brax.envs")
+    (*_, last), steps, actions = episode(envs.create("fast", episode_length=3))
+    env = envs.get_environment("fast")
+    state, total = env.reset(KEY), 0
+    for (action,) in actions:
+        state = env.step(state, action)
+        total += state.reward
+    assert len(steps) == 3 and steps[-1].truncated and steps[-1].alive.all() and (steps[-1].obs[0] == state.obs).all()
+    assert earned(steps) == pytest.approx(total) == steps[-1].stats["sum_reward"] and last.done
+    with pytest.raises(jaxrl.ContractError, match="VmapWrapper runs a batch"):
+        jax_kind(envs.create("fast", batch_size=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("auto_reset", [False, True])
+def test_craftax_is_truncated_at_its_time_limit(auto_reset):
+    make = pytest.importorskip("craftax.craftax_env").make_craftax_env_from_name
+    env = make("Craftax-Classic-Symbolic-v1", auto_reset)
+    (*_, last), steps, _ = episode((env, env.default_params.replace(max_timesteps=30)))
+    assert last.timestep == len(steps) == 30 and steps[-1].truncated and steps[-1].alive.all()
+    assert earned(steps) == pytest.approx(last.achievements.sum() + (last.player_health - 9) / 10)
+    assert "Achievements/collect_wood" in steps[-1].stats
