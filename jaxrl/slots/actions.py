@@ -93,13 +93,15 @@ class ActionLayout:
         }
         return join(self.space, parts, "action")
 
-    def pick(self, actions: Any, index: int) -> Any:
+    def pick(self, actions: Any, index: int, integer: type[int] = int) -> Any:
         """One agent's share of what `for_env` gave, now in NumPy, in the types that its space declares."""
         if "action" in self.parts:  # not nested
-            return _native(self.space, actions[index])
+            return _native(self.space, actions[index], integer)
         parts = split(self.space, actions, "action")
         return join(
-            self.space, {name: _native(part, parts[name][index]) for name, part in self.parts.items()}, "action"
+            self.space,
+            {name: _native(part, parts[name][index], integer) for name, part in self.parts.items()},
+            "action",
         )
 
     def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
@@ -146,9 +148,9 @@ class ActionLayout:
         )
 
 
-def _native(space: spaces.Space, value: Any) -> Any:
+def _native(space: spaces.Space, value: Any, integer: type[int]) -> Any:
     if isinstance(space, spaces.Discrete):
-        return Index(value)
+        return integer(value)
     if isinstance(space, spaces.Box) and space.dtype == np.float64:  # a bound rounded to float32 can lie outside
         return np.asarray(np.clip(value.astype(np.float64), space.low, space.high))
     return np.array(value, space.dtype)

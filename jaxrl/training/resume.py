@@ -162,4 +162,7 @@ def _restore_best(setup: Setup, checkpoint: Checkpoint) -> Best:
 
 
 def _env_text(setup: Setup) -> str:
-    return yaml_text.dump(to_data(setup.config)["env"])
+    keys = to_data(setup.config)["env"]
+    if not keys["wrappers"]:  # as runs from before that key have it
+        del keys["wrappers"]
+    return yaml_text.dump(keys)

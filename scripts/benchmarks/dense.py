@@ -82,7 +82,7 @@ def _update(
     orders = jax.vmap(jax.random.permutation, (0, None))(jax.random.split(key, setup.ppo.epochs), sequences)
     learner, _ = jax.lax.scan(step, learner, orders.reshape(-1, size))
     seen = {
-        name: part.merge(Moments.of(group.decision.obs[name], group.trained))
+        name: part.merge(setup.model.inputs[name].observe(*merge_axes((group.decision.obs[name], group.trained), 3)))
         for name, part in learner.weights.obs_moments.items()
     }
     return learner.replace(weights=learner.weights.replace(obs_moments=seen))

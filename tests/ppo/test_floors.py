@@ -58,12 +58,14 @@ def floors_at(decisions, run):
     return pytest.approx((hyper.entropy_floor, hyper.usage_floor))
 
 
-def test_the_floors_end_halfway_and_no_trained_policy_meets_them_again(run_copy):
-    half, once = load_config(TINY).total_steps // 2, lambda line: True
-    assert [floors_at(at, run_copy) for at in (0, half / 2, half)] == [(0.6, 0.5), (0.3, 0.25), (0, 0)]
-    jaxrl.train(run_dir=run_copy, resume=True, total_steps="1M", callback=once)
-    assert floors_at(half, run_copy) == (0, 0)
-    assert floors_at(0, jaxrl.train(TINY, init_from=str(run_copy), callback=once).dir) == (0, 0)
+def test_the_floors_end_halfway_and_no_trained_policy_meets_them_again():
+    unset = TINY | {"ppo": TINY["ppo"] | {"floor_steps": None}}
+    half, once = load_config(unset).total_steps // 2, lambda line: True
+    run = jaxrl.train(unset, callback=once).dir
+    assert [floors_at(at, run) for at in (0, half / 2, half)] == [(0.6, 0.5), (0.3, 0.25), (0, 0)]
+    jaxrl.train(run_dir=run, resume=True, total_steps="1M", callback=once)
+    assert floors_at(half, run) == (0, 0)
+    assert floors_at(0, jaxrl.train(unset, init_from=str(run), callback=once).dir) == (0, 0)
 
 
 @pytest.mark.parametrize("seed", range(3))

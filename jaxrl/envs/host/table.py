@@ -17,6 +17,7 @@ from jaxrl.envs.host.source import Agent, TickReport, World
 from jaxrl.envs.naming import group_of, pattern_group, team_of
 from jaxrl.envs.stagger import rest_after
 from jaxrl.errors import ContractError
+from jaxrl.slots.actions import Index
 from jaxrl.slots.faults import BAD_RESULT, NOT_FINITE
 from jaxrl.slots.single import check_parts, read_parts
 from jaxrl.slots.spec import WORLD_STATE, WorldSpec
@@ -72,7 +73,7 @@ class SlotTable:
             self._groups.setdefault(name, SlotAllocator()).bind(group, exchange, self.index)
 
     def actions(self) -> dict[Agent, Any]:
-        return {agent: slots.group.actions.pick(slots.actions, slot) for agent, (slots, slot, _) in self._acting}
+        return {agent: slots.group.actions.pick(slots.actions, slot, Index) for agent, (slots, slot, _) in self._acting}
 
     def reset(self, seed: int | None) -> None:
         self.ticks, self.rest, self._results = 0, 0, {}

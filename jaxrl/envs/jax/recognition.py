@@ -42,9 +42,10 @@ def jax_kind(made: Any) -> JaxKind | None:
         return JaxKind("a game of pgx", lambda _: PgxWorld(env))
     if not _resets_by_key(env):
         return None
-    if _has(env, "agents", "action_space"):
+    has_spaces = callable(getattr(env, "action_space", None))
+    if has_spaces and _has(env, "agents") and not _has(env, "reset_env", "default_params"):
         return JaxKind("a JaxMARL environment", lambda config: jaxmarl.adapt(env, config))
-    if _has(env, "action_space"):
+    if has_spaces:
         return JaxKind("a gymnax or Craftax environment", lambda _: GymnaxWorld(env, params))
     if _has(env, "action_spec"):
         return JaxKind("a Jumanji environment", lambda _: JumanjiWorld(env))
@@ -74,4 +75,4 @@ def _resets_by_key(env: Any) -> bool:
         return False
     if first is None or first.name == "seed":
         return False
-    return _has(env, "step_env") if first.kind > first.POSITIONAL_OR_KEYWORD else first.default is first.empty
+    return _has(env, "step_env") or (first.kind <= first.POSITIONAL_OR_KEYWORD and first.default is first.empty)
