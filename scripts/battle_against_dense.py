@@ -10,9 +10,9 @@ import sys
 from functools import partial
 
 import numpy as np
-
 from benchmarks.rigs import update_program
 from benchmarks.timing import race
+
 from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
 from jaxrl.training.run import begin
