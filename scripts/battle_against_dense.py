@@ -8,23 +8,33 @@ The trained policy plays both sides and both sides' decisions are learnt from, s
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from benchmarks.rigs import update_program
 from benchmarks.timing import race
 
 from jaxrl.config.load import load_config
+from jaxrl.config.stored import stored_config, with_network_of
 from jaxrl.envs.registry import open_worlds
 from jaxrl.training.run import begin
 from jaxrl.training.setup import Setup
 from jaxrl.training.trainer import Trainer
 
 ROLLOUTS = 6  # of 64 ticks, which is about two episodes
-KEYS = {"self_play.enabled": False, "env.num_envs": 4, "ppo.epochs": 1, "ppo.optimizer": "muon", "ppo.stagger": False}
+KEYS: dict[str, object] = {
+    "self_play.enabled": False,
+    "env.num_envs": 4,
+    "ppo.epochs": 1,
+    "ppo.optimizer": "muon",
+    "ppo.stagger": False,
+}
+KEYS["ppo.minibatch_size"] = 81 * 16  # the baseline needs whole minibatches
 
 
 def main(run_dir: str) -> None:
     config = load_config("battle_self_play", KEYS | {"init_from": run_dir})
+    config = with_network_of(config, stored_config(Path(run_dir, "config.yaml")))
     with open_worlds(config) as worlds:
         trainer = Trainer(Setup.of(worlds, config))
         run, programs, rows = begin(trainer), {}, []

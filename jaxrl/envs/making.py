@@ -10,7 +10,7 @@ from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.envs.global_luck import seed_globals
-from jaxrl.envs.host.recognition import from_old_gym
+from jaxrl.envs.host.recognition import from_old_gym, is_rllibs
 from jaxrl.errors import ConfigError, suggest, users_code
 
 _ONE_DICT = ("config", "env_config", "cfg", "env_cfg", "env_context")  # what RLlib's constructors call it
@@ -82,7 +82,9 @@ def _takes_one_dict(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> b
     if signature is None or len(signature.parameters) != 1:
         return False
     (only,) = signature.parameters.values()
-    return only.name in _ONE_DICT and only.name not in kwargs and (bool(kwargs) or only.default is only.empty)
+    # RLlib passes one even if it is empty. Any other factory may read a default of None as something else.
+    is_needed = bool(kwargs) or only.default is only.empty or is_rllibs(inspect.unwrap(factory))
+    return only.name in _ONE_DICT and only.name not in kwargs and is_needed
 
 
 def _call(

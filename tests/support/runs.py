@@ -2,6 +2,7 @@
 
 import json
 import re
+import os
 import subprocess
 import sys
 import time
@@ -59,6 +60,7 @@ def assert_refused(result, *named):
 
 def start_script(*arguments, **options):
     command = [sys.executable, ROOT / "scripts" / "train.py", *map(str, arguments)]
+    options["env"] = options.get("env", os.environ) | {"PYTHONPATH": str(ROOT)}  # ahead of the `tests` of pgx
     return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options)
 
 

@@ -23,6 +23,12 @@ def is_python(env: Any) -> bool:
     return declares and all(callable(getattr(env, name, None)) for name in ("reset", "step"))
 
 
+def is_rllibs(kind: Any) -> bool:
+    """Without importing Ray. JaxMARL has a class of the same name."""
+    bases = getattr(kind, "__mro__", ())
+    return any(base.__name__ == "MultiAgentEnv" and not base.__module__.startswith("jaxmarl") for base in bases)
+
+
 def from_old_gym(env: Any) -> Any:
     """An environment of the package `gym` as one of Gymnasium. Any other is left as it is."""
     is_old = isinstance(env, getattr(sys.modules.get("gym"), "Env", ())) and not isinstance(env, gymnasium.Env)
@@ -38,7 +44,7 @@ def adapter_for(env: Any, seed: int) -> type[World]:
     actions = getattr(env, "action_space", None)
     if callable(actions):
         return AecWorld if hasattr(env, "last") and hasattr(env, "observe") else ParallelWorld
-    if actions is None or any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__):
+    if actions is None or is_rllibs(type(env)):
         return RllibWorld
     with users_code():
         return _by_trial(env, seed)

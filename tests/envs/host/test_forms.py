@@ -57,6 +57,9 @@ class ByAgent(Game):
 class MultiAgentEnv(OneForAll):
     agents = possible_agents = []
 
+    def __init__(self, config=None):
+        self.ticks = config.get("ticks", 4)
+
 
 class Tupled(Four):
     observation_space, action_space = spaces.Tuple([OBS, OBS]), spaces.Tuple([ACT, ACT])
