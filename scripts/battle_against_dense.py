@@ -12,11 +12,12 @@ from pathlib import Path
 
 import numpy as np
 from benchmarks.rigs import update_program
-from benchmarks.timing import race
+from benchmarks.timing import Program, race
 
 from jaxrl.config.load import load_config
 from jaxrl.config.stored import stored_config, with_network_of
 from jaxrl.envs.registry import open_worlds
+from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.training.run import begin
 from jaxrl.training.setup import Setup
 from jaxrl.training.trainer import Trainer
@@ -37,13 +38,15 @@ def main(run_dir: str) -> None:
     config = with_network_of(config, stored_config(Path(run_dir, "config.yaml")))
     with open_worlds(config) as worlds:
         trainer = Trainer(Setup.of(worlds, config))
-        run, programs, rows = begin(trainer), {}, []
+        run, programs, rows = begin(trainer), dict[str, Program](), list[list[float]]()
         for _ in range(ROLLOUTS):
             state, _, trajectory = trainer.inputs(*run.position)
             lengths = {"packed": None, "dense": config.ppo.sequence_length}
             programs = programs or {name: update_program(trainer, state, trajectory, n) for name, n in lengths.items()}
             seconds = race({name: partial(program, state, trajectory) for name, program in programs.items()}, rounds=1)
-            rows.append([np.mean(trajectory.groups["agent"].presence.alive), seconds["packed"], seconds["dense"]])
+            assert isinstance(trajectory, Trajectory)
+            alive = float(np.mean(trajectory.groups["agent"].presence.alive))
+            rows.append([alive, seconds["packed"], seconds["dense"]])
             print("occupancy {:.0%}: packed {:.2f} s, dense {:.2f} s".format(*rows[-1]), flush=True)
     occupancy, packed, dense = np.mean(rows, axis=0)
     print(f"At {occupancy:.0%} occupancy, masking the dead takes {dense / packed:.2f} times as long.")

@@ -1,8 +1,8 @@
 """Small runs, and ways to drive and inspect them."""
 
 import json
-import re
 import os
+import re
 import subprocess
 import sys
 import time
