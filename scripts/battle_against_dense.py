@@ -29,8 +29,8 @@ KEYS: dict[str, object] = {
     "ppo.epochs": 1,
     "ppo.optimizer": "muon",
     "ppo.stagger": False,
+    "ppo.minibatch_size": 81 * 16,  # the baseline needs whole minibatches
 }
-KEYS["ppo.minibatch_size"] = 81 * 16  # the baseline needs whole minibatches
 
 
 def main(run_dir: str) -> None:

@@ -54,8 +54,9 @@ class Scorer:
         present = {name: np.asarray(trajectory.episodes_of(group.teams)) for name, group in sums.groups.items()}
         episodes |= {("absent", name): ~ends for name, ends in present.items()}
         episodes |= {("stat", name): values for name, values in world.stats.items()}
-        whole = {"": np.expand_dims(self._by_lives | episodes["in_quota"], -1)}  # an episode's own info has no slot
-        self._infos += [info for info in infos if (counted | whole)[info.group][info.time, info.world, info.slot]]
+        # An episode's own info has no group and no slot.
+        counts = counted | {"": np.expand_dims(self._by_lives | episodes["in_quota"], -1)}
+        self._infos += [info for info in infos if counts[info.group][info.time, info.world, info.slot]]
         over = np.asarray(trajectory.episodes(group.teams for group in sums.groups.values()))
         self._episodes.append({key: values[over] for key, values in episodes.items()})
         if trajectory.matchups:

@@ -84,15 +84,14 @@ def plan_inputs(group: GroupSpec, config: NetworkConfig) -> dict[str, Input]:
         axes = picture_axes(shape_of(space), config.channels)
         is_list = name in group.sequences or isinstance(space, PaddedEntities)
         natural = ATTENTION if is_list else _natural_encoder(space, axes)
-        if len(axes) == 4 and config.channels == "square":
-            natural = MLP if natural == CNN else natural
+        # A stack stays as it is for the runs and the users' modules that have always had it so.
+        if natural == CNN and len(axes) == 4 and (config.channels == "square" or ":" in config.encoders.get(name, "")):
+            natural = MLP
         encoder = config.encoders.get(name, natural)
         if ":" not in encoder:
             encoder = _checked(encoder.lower(), name, space, is_sequence=name in group.sequences)
         if size_of(space):
             form = natural if ":" in encoder else encoder
-            if ":" in encoder and form == CNN and len(axes) == 4:  # such a module was written for the stack as it is
-                form = MLP
             inputs[name] = Input(space, encoder, form, name in group.sequences, axes)
     return inputs
 

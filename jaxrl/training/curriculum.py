@@ -33,10 +33,10 @@ class Window:
 
 
 class Curriculum:
-    """`saved` is what `meta` gave."""
+    """`saved` is what `meta` gave. With `has_infos`, the world's statistics are counted by life."""
 
-    def __init__(self, config: Config, saved: Mapping[str, Any] | None = None) -> None:
-        self._config, self._has_infos = config, False
+    def __init__(self, config: Config, saved: Mapping[str, Any] | None = None, has_infos: bool = False) -> None:
+        self._config, self._has_infos = config, has_infos
         self._lesson = dict.fromkeys(sorted(config.env.params), 0)
         self._windows: dict[str, dict[str, Window]] = {name: {} for name in self._lesson}
         for name, stored in (saved or {}).items():
@@ -55,9 +55,9 @@ class Curriculum:
         params = self._config.env.params
         return {f"lesson/{name}": index + 1 for name, index in self._lesson.items() if len(params[name]) > 1}
 
-    def advance(self, metrics: Metrics, before: Metrics, has_infos: bool = False) -> list[str]:
+    def advance(self, metrics: Metrics, before: Metrics) -> list[str]:
         """Take in an update, and say which lessons begin. `before` holds the run's totals without that update."""
-        news, self._has_infos = [], has_infos
+        news = []
         for name, index in self._lesson.items():
             lessons = self._config.env.params[name]
             if index + 1 < len(lessons) and self._is_passed(name, metrics, before):

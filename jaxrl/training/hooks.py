@@ -110,8 +110,7 @@ class _Lessons(_BuiltIn):
     totals_before: Metrics
 
     def on_update(self, run: LiveRun, metrics: Metrics) -> None:
-        has_infos = self.active.trainer.collector.worlds.has_infos
-        for news in self.active.curriculum.advance(metrics, self.totals_before, has_infos):
+        for news in self.active.curriculum.advance(metrics, self.totals_before):
             say(f"After update {metrics['update']}, {news}")
             self.active.best = Best(self.active.best.metric)  # an easier lesson's scores would never be beaten
         self.totals_before = self.active.progress.totals

@@ -82,7 +82,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     optimizers, key = _read(arrays, "optimizer", types), _read(arrays, "key", jax.eval_shape(jax.random.key, 0))
     signals = _restore_signals(trainer, meta.get("signals", {}), arrays, key, say)
     learners = jax.device_put({name: Learner(weights[name], optimizers[name], signals[name]) for name in weights})
-    progress, curriculum = Progress(**from_meta(meta["progress"])), Curriculum(setup.config, meta["curriculum"])
+    progress = Progress(**from_meta(meta["progress"]))
+    curriculum = Curriculum(setup.config, meta["curriculum"], trainer.collector.worlds.has_infos)
     league, best = _restore_league(setup, checkpoint, arrays, weights, progress), _restore_best(setup, checkpoint)
     conditions = conditions_of(curriculum, league)
     episodes = None

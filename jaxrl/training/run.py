@@ -47,7 +47,7 @@ def begin(trainer: Trainer, say: Callable[[str], None] = print) -> ActiveRun:
     key, learners_key, worlds_key = jax.random.split(jax.random.key(config.seed), 3)
     learners = trainer.new_learners(learners_key, setup.learning)
     learners |= {name: learners[name].replace(weights=weights) for name, weights in jax.device_put(earlier).items()}
-    curriculum, league = Curriculum(config), None
+    curriculum, league = Curriculum(config, has_infos=trainer.collector.worlds.has_infos), None
     if config.self_play.enabled:
         league = League.found(config, {name: learners[name].weights for name in learners}, setup.spec.num_teams)
     state = TrainState(key, learners, trainer.reset(worlds_key, 0, conditions_of(curriculum, league)))

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from jaxrl.envs.host.pettingzoo import COMMON, ParallelWorld
+from jaxrl.envs.host.pettingzoo import COMMON, STEP, ParallelWorld
 from jaxrl.envs.host.source import Agent, unpack
 from jaxrl.errors import ContractError
 from jaxrl.slots.single import MASK_KEY
 
-_STEP = "observations, rewards, terminations, truncations, infos"
 AGENT_LISTS = ("possible_agents", "agents", "_agent_ids")
 
 
@@ -45,7 +44,7 @@ class _Rllib(_Shown):
         return obs, infos
 
     def step(self, actions: dict[Agent, Any]) -> Any:
-        obs, _, died, cut, _ = result = unpack(self.env.step(dict(actions)), "step", _STEP)
+        obs, _, died, cut, _ = result = unpack(self.env.step(dict(actions)), "step", STEP)
         if all(isinstance(part, Mapping) for part in (obs, died, cut)):
             ids = dict.fromkeys([*self.agents, *obs])
             self.agents = [agent for agent in ids if not (died.get(agent) or cut.get(agent))]
@@ -81,7 +80,7 @@ class _Tuples(_Shown):
         return self._by_agent(obs, "observations"), self._infos(info)
 
     def step(self, actions: dict[Agent, Any]) -> Any:
-        obs, rewards, *flags, info = unpack(self.env.step(tuple(actions[a] for a in self.agents)), "step", _STEP)
+        obs, rewards, *flags, info = unpack(self.env.step(tuple(actions[a] for a in self.agents)), "step", STEP)
         died, cut = (
             self._by_agent(np.ravel(flag) if np.size(flag) > 1 else [np.any(flag)] * len(self.agents), "flags")
             for flag in flags

@@ -24,8 +24,8 @@ class LastInfo(NamedTuple):
 
 def numbers_in(info: Any) -> dict[str, float]:
     """Text, arrays and whatever is not finite are skipped."""
-    numbers = {name: np.asarray(value).item() + 0.0 for name, value in named_leaves(info) if _is_number(value)}
-    return {name: float(number) for name, number in numbers.items() if math.isfinite(number)}
+    numbers = {name: float(np.asarray(value).item()) for name, value in named_leaves(info) if _is_number(value)}
+    return {name: number for name, number in numbers.items() if math.isfinite(number)}
 
 
 def by_name(infos: Iterable[LastInfo], named_groups: Iterable[str]) -> dict[str, list[float]]:

@@ -18,6 +18,7 @@ from jaxrl.slots.single import mask_in
 ALL = "__all__"  # in terminations or truncations, it says outright whether the episode is over
 COMMON = "__common__"  # in infos, RLlib's place for what is no one agent's
 RESULT = "team_result"  # in an agent's info
+STEP = "observations, rewards, terminations, truncations, infos"
 _TURN_BASED = "turn_based_aec_to_parallel_wrapper"
 _UNLISTED = "An id has an observation, but is not in `agents`, so it is ignored. If it is alive, add it to `agents`."
 _DISAGREE = (
@@ -116,9 +117,7 @@ class ParallelWorld(_AgentsWorld):
 
     def step(self, actions: dict[Agent, Any]) -> TickReport:
         result = self.env.step(_Actions(actions, self.env))
-        obs, rewards, died, cut, infos = unpack(
-            result, "step", "observations, rewards, terminations, truncations, infos"
-        )
+        obs, rewards, died, cut, infos = unpack(result, "step", STEP)
         if not (isinstance(died, Mapping) and isinstance(cut, Mapping)):
             raise ContractError("terminations and truncations must be dicts by agent.")
         # An end for all is one for each, whether or not it is still listed.
