@@ -47,7 +47,7 @@ def test_a_run_of_version_1_goes_on_learning_as_it_did(given):
     config = as_trained(load_config(given, {"ppo.epochs": 5}), stored_config(Path("run/config.yaml")))
     ppo = config.ppo
     assert not (ppo.advantage_floor or ppo.robust_moments or ppo.bound_actions or ppo.stagger or config.signals.auto)
-    assert not (ppo.entropy_floor or ppo.usage_floor) and config.network.channels == "square"
+    assert not ppo.usage_floor and config.network.channels == "square"
     assert (config.network.hidden, config.env.num_envs, ppo.learning_rate, ppo.epochs) == (8, 2, 0.01, 5)
 
 

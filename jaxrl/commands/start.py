@@ -163,15 +163,15 @@ def _following_earlier_runs(config: Config, folder: Path, resume: bool) -> Confi
         if resume and run_folder.holds_run(folder):
             run = stored_config(folder / run_folder.CONFIG_FILE)
             config = as_trained(config, run)
-            return config if config.total_steps == run.total_steps else _floors_until(run.total_steps // 2, config)
+            return config if config.total_steps == run.total_steps else _floor_until(run.total_steps // 2, config)
         if config.init_from:
             earlier = open_given(Path(config.init_from).expanduser()).run_dir
-            return with_network_of(_floors_until(0, config), stored_config(earlier / run_folder.CONFIG_FILE))
+            return with_network_of(_floor_until(0, config), stored_config(earlier / run_folder.CONFIG_FILE))
     return config
 
 
-def _floors_until(decisions: int, config: Config) -> Config:
-    """Floors that came back would undo what a trained policy has learnt."""
+def _floor_until(decisions: int, config: Config) -> Config:
+    """A usage floor that came back would undo what a trained policy has learnt."""
     return config.with_keys({"ppo.floor_steps": decisions}) if config.ppo.floor_steps is None else config
 
 

@@ -166,14 +166,11 @@ class PPOConfig(Section):
     """The weight of the bonus for keeping actions varied."""
     entropy_coef_schedule: Schedule = "linear"
     """As `learning_rate_schedule`, for `entropy_coef`."""
-    entropy_floor: Fraction = 0.6
-    """While a discrete branch has less than this share of random play's entropy, its bonus is
-    [larger](learning.md#floors). The share falls linearly, to zero at `floor_steps`."""
     usage_floor: Fraction = 0.5
-    """The same for how often each discrete action is taken, over all states, as a share of how often random play
-    takes it."""
+    """A discrete action is [drawn back](learning.md#the-usage-floor) while it is taken, over all states, less than this
+    share of how often random play takes it. The share falls linearly, to zero at `floor_steps`."""
     floor_steps: Whole | None = None
-    """The decisions after which both floors are gone. `null` is half of the run's first `total_steps`, or 0 with
+    """The decisions after which `usage_floor` is gone. `null` is half of the run's first `total_steps`, or 0 with
     `init_from`."""
     value_coef: NonNegative = 0.5
     """The weight of the critic's loss."""

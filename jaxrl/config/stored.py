@@ -13,7 +13,7 @@ NETWORK_BEFORE = {"channels": "square"}
 _BEFORE = Config.model_validate(
     {
         "ppo": {"robust_moments": False, "bound_actions": False, "stagger": False}
-        | dict.fromkeys(("advantage_floor", "entropy_floor", "usage_floor"), 0),
+        | dict.fromkeys(("advantage_floor", "usage_floor"), 0),
         "signals": {"auto": False},
         "network": NETWORK_BEFORE,
     }

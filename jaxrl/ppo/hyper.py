@@ -17,7 +17,6 @@ class Hyper(struct.PyTreeNode):
     advantage_floor: chex.Numeric
     clip: chex.Numeric
     entropy_coef: chex.Numeric
-    entropy_floor: chex.Numeric
     usage_floor: chex.Numeric
     value_coef: chex.Numeric
     adam_epsilon: chex.Numeric
@@ -26,8 +25,8 @@ class Hyper(struct.PyTreeNode):
     strengths: dict[str, chex.Numeric]  # of the exploration bonuses
 
     @classmethod
-    def at(cls, progress: float, config: PPOConfig, floors: float = 1) -> Self:
-        """The settings once `progress`, from 0 to 1, of the run is over, and a share of the `floors` is left.
+    def at(cls, progress: float, config: PPOConfig, floor: float = 1) -> Self:
+        """The settings once `progress`, from 0 to 1, of the run is over, and a share of the usage `floor` is left.
 
         Progress comes from Python's integers, so a step count past 2**31 needs no 64-bit mode.
         """
@@ -39,8 +38,7 @@ class Hyper(struct.PyTreeNode):
             "advantage_floor": config.advantage_floor,
             "clip": final_clip + (config.clip - final_clip) * _remaining(config.clip_schedule, progress),
             "entropy_coef": config.entropy_coef * _remaining(config.entropy_coef_schedule, progress),
-            "entropy_floor": config.entropy_floor * floors,
-            "usage_floor": config.usage_floor * floors,
+            "usage_floor": config.usage_floor * floor,
             "value_coef": config.value_coef,
             "adam_epsilon": config.adam_epsilon,
             "max_grad_norm": config.max_grad_norm or math.inf,

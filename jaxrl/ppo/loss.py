@@ -10,9 +10,9 @@ from jaxrl.arrays.packed import merge_axes, take
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.model import Weights
 from jaxrl.policy.normalize import value_scale
-from jaxrl.ppo.floors import floors_loss, usage_of
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup
+from jaxrl.ppo.usage_floor import floor_loss, usage_of
 from jaxrl.rollout.trajectory import Decision
 from jaxrl.signals import calls
 from jaxrl.signals.intrinsic import Intrinsic
@@ -83,7 +83,7 @@ def ppo_loss(
     sums, usage = sum_each((terms, usage), axes=2)
     loss = sums.policy_loss + hyper.value_coef * sums.value_loss - hyper.entropy_coef * sums.entropy
     if usage is not None:
-        loss += floors_loss(usage, hyper)
+        loss += floor_loss(usage, hyper.usage_floor)
     if setup.ppo.bound_actions and (bounded := setup.model.group.actions.is_bounded()).any():
         beyond = jnp.where(batch.valid[..., None] & bounded, jnp.abs(distribution.mean) - _MEAN_LIMIT, 0)
         loss += _BOUNDS_COEF * jnp.square(jax.nn.relu(beyond)).sum()

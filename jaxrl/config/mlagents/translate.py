@@ -114,7 +114,6 @@ def _learning(trainer: schema.Behavior) -> dict[str, Keys]:
             "gamma": trainer.reward_signals.extrinsic.gamma,
             "gae_lambda": hyper.lambd,
             "advantage_floor": 0,  # `beta` was chosen for advantages that are always standardised
-            "entropy_floor": 0,
             "usage_floor": 0,
             "clip": hyper.epsilon,
             "clip_schedule": hyper.epsilon_schedule or hyper.learning_rate_schedule,
