@@ -89,11 +89,13 @@ class NetworkConfig(Section):
     channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
     """Which axis of a [picture](encoders.md#pictures) holds its channels or frames. `square` is the narrower guess
     that runs of format version 1 keep."""
-    memory: Annotated[Literal["lstm", "gru", "none"], Word, WrapValidator(_or_reference)] = "lstm"
+    memory: Annotated[Literal["lstm", "gru", "mingru", "none"], Word, WrapValidator(_or_reference)] = "lstm"
     """What an agent remembers with, from its birth to its end. It may also be [your own](extending.md#a-memory), as
     `FILE.py:Module`."""
     memory_units: Count | None = None
     """The width of the memory. `null` is `hidden`."""
+    memory_layers: Count = 2
+    """How many layers `mingru` stacks. The other memories have one."""
     critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
     """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
     `world_state` is separate and also reads the environment's `world_state`. `team` is separate and also

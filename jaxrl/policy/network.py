@@ -14,13 +14,13 @@ from jaxrl.policy.inputs import Input
 from jaxrl.policy.layers import Dense, Table, dense
 from jaxrl.policy.memory.base import Memory
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
+from jaxrl.policy.memory.mingru import MinGRU
 from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spec import GroupSpec
 
 OWN, TEAM = 0, 1  # along the last axis of every value: the heads for the agent's own reward, and for its team's
 CRITIC_PARTS = ("critic_tower", "critic")  # of `Network`, which acting does not need
-MEMORIES = {"lstm": LSTM, "gru": GRU}
 _ACTOR_GAINS = {"orthogonal": 0.01, "fan_in": 0.2}
 
 
@@ -36,7 +36,7 @@ class Tower(nnx.Module):
 
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         self.encoder = Encoder(inputs, config, rngs)
-        self.cell = _memory(config.memory, self.encoder.size, config.memory_units or config.hidden, rngs)
+        self.cell = new_memory(config, self.encoder.size, rngs)
         self.memory_size = self.cell.size if self.cell else 0
         self.size = max(self.cell.width, config.hidden if config.layers else 0) if self.cell else self.encoder.size
 
@@ -90,10 +90,18 @@ class Network(nnx.Module):
         return Distribution.of(self.actor(features), self.log_std[...], mask, self.layout)
 
 
-def _memory(kind: str, inputs: int, width: int, rngs: nnx.Rngs) -> Memory | None:
-    if kind == "none":
-        return None
-    return MEMORIES[kind](inputs, width, rngs) if kind in MEMORIES else UsersMemory(kind, inputs, width, rngs)
+def new_memory(config: NetworkConfig, inputs: int, rngs: nnx.Rngs) -> Memory | None:
+    width = config.memory_units or config.hidden
+    match config.memory:
+        case "none":
+            return None
+        case "lstm":
+            return LSTM(inputs, width, rngs)
+        case "gru":
+            return GRU(inputs, width, rngs)
+        case "mingru":
+            return MinGRU(inputs, width, config.memory_layers, rngs)
+    return UsersMemory(config.memory, inputs, width, rngs)
 
 
 def _scale_by_fan_in(network: Network) -> None:

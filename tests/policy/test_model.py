@@ -12,7 +12,7 @@ from jaxrl.arrays.moments import Moments
 from jaxrl.config.schema import NetworkConfig, PPOConfig
 from jaxrl.policy.layers import HiddenMatrix, Table
 from jaxrl.policy.model import Model
-from jaxrl.policy.network import MEMORIES
+from jaxrl.policy.network import new_memory
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.optimizer import apply_gradients, init_optimizer
 from jaxrl.rollout.trajectory import Decision
@@ -37,7 +37,7 @@ def noisy(tree, seed):
     return jax.tree.map(like, tree)
 
 
-@pytest.mark.parametrize(("memory", "layers"), [("lstm", 2), ("gru", 0), ("none", 0)])
+@pytest.mark.parametrize(("memory", "layers"), [("lstm", 2), ("gru", 0), ("mingru", 1), ("none", 0)])
 def test_rows_equal_single_steps(memory, layers):
     model = Model(GROUP, NetworkConfig(hidden=4, layers=layers, memory=memory, critic="world_state"))
     weights = jax.jit(model.init)(jax.random.key(0))
@@ -77,9 +77,9 @@ def test_the_critics_inputs_and_memory_never_reach_the_actor():
     )
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "mingru"])
 def test_the_gradient_through_rows_equals_that_of_single_steps(kind):
-    graph, params = nnx.split(MEMORIES[kind](3, 4, nnx.Rngs(0)))
+    graph, params = nnx.split(new_memory(NetworkConfig(memory=kind, hidden=4), 3, nnx.Rngs(0)))
     size = nnx.merge(graph, params).size
     inputs, stored, weight = (np.random.default_rng(n).normal(size=(5, 2, n)).astype(np.float32) for n in (3, size, 4))
     reload = np.array([[1, 1], [0, 0], [1, 0], [0, 0], [0, 1]], bool)

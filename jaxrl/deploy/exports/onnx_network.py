@@ -13,6 +13,7 @@ from jaxrl.policy import encoders
 from jaxrl.policy.distribution import FORBIDDEN
 from jaxrl.policy.inputs import ATTENTION, CNN, Input
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
+from jaxrl.policy.memory.mingru import MinGRU
 from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.normalize import OBS_EPSILON, OBS_LIMIT
@@ -135,12 +136,26 @@ def _gru(g: Graph, cell: Gated, x: str, memory: str) -> tuple[str, str]:
     reset = g.op("Sigmoid", g.op("Add", projected[0], recurred[0]))
     keep = g.op("Sigmoid", g.op("Add", g.op("Add", projected[1], recurred[1]), 1.0))
     new = g.op("Tanh", g.op("Add", projected[2], g.op("Mul", reset, recurred[2])))
-    state = g.op("Add", g.op("Mul", keep, memory), g.op("Mul", g.op("Sub", 1.0, keep), new))
+    state = _blend(g, keep, memory, new)
     return state, state
+
+
+def _mingru(g: Graph, cell: MinGRU, x: str, memory: str) -> tuple[str, str]:
+    x, states = x if cell.project is None else g.dense(x, cell.project), []
+    for layer, before in zip(cell.layers, _split(g, memory, cell.width, len(cell.layers)), strict=True):
+        new, keep, read = _split(g, g.dense(x, layer), cell.width, 3)
+        states.append(_blend(g, g.op("Sigmoid", keep), before, new))
+        x = _blend(g, g.op("Sigmoid", read), states[-1], x)
+    return g.join(states), x
+
+
+def _blend(g: Graph, share: str, x: str, rest: str) -> str:
+    return g.op("Add", g.op("Mul", share, x), g.op("Mul", g.op("Sub", 1.0, share), rest))
 
 
 def _split(g: Graph, x: str, width: int, count: int) -> list[str]:
     return [g.columns(x, index * width, (index + 1) * width) for index in range(count)]
 
 
-_MEMORIES: dict[type, Callable[..., tuple[str, str]]] = {LSTM: _lstm, GRU: _gru}  # each gives its state and outputs
+# Each gives its state and its outputs.
+_MEMORIES: dict[type, Callable[..., tuple[str, str]]] = {LSTM: _lstm, GRU: _gru, MinGRU: _mingru}

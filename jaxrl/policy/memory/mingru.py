@@ -1,0 +1,58 @@
+"""Stacked MinGRU layers (Feng et al., 2024), each with a highway connection.
+
+A gate sees the layer's input and not its state. So a whole row takes one matrix product a layer, and what is left is a
+linear recurrence, which an accelerator solves for all steps at once.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxrl.arrays.recurrence import linear_recurrence
+from jaxrl.policy.layers import Dense, dense
+from jaxrl.policy.memory.base import Memory, Recalled
+
+
+class MinGRU(Memory):
+    """Its state is that of each layer, first to last."""
+
+    fits_float16 = True
+
+    def __init__(self, inputs: int, width: int, layers: int, rngs: nnx.Rngs) -> None:
+        self.width, self.size = width, layers * width
+        self.project = None if inputs == width else dense(inputs, width, rngs, gain=1.0)
+        self.layers = nnx.List([dense(width, 3 * width, rngs, gain=1.0) for _ in range(layers)])
+
+    def step(self, state: jax.Array, inputs: jax.Array) -> Recalled:
+        x, states = self._fitted(inputs), []
+        for layer, before in zip(self.layers, self._by_layer(state), strict=True):
+            keep, written, read = _gates(layer, x)
+            states.append(keep * before + written)
+            x = _highway(read, states[-1], x)
+        return jnp.concatenate(states, axis=-1), x
+
+    def unroll(self, stored: jax.Array, inputs: jax.Array, reload: jax.Array) -> Recalled:
+        x, last, reload = self._fitted(inputs), [], reload[..., None]
+        for layer, before in zip(self.layers, self._by_layer(stored), strict=True):
+            keep, written, read = _gates(layer, x)
+            states = linear_recurrence(jnp.where(reload, 0, keep), written + keep * jnp.where(reload, before, 0))
+            x = _highway(read, states, x)
+            last.append(states[-1])
+        return jnp.concatenate(last, axis=-1), x
+
+    def _fitted(self, inputs: jax.Array) -> jax.Array:
+        return inputs if self.project is None else self.project(inputs)
+
+    def _by_layer(self, state: jax.Array) -> list[jax.Array]:
+        return jnp.split(state, len(self.layers), axis=-1)
+
+
+def _gates(layer: Dense, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The share of the state that stays, what is added to it, and the share of the output that comes from it."""
+    new, keep, read = jnp.split(layer(x).astype(jnp.float32), 3, axis=-1)
+    keep, read = (0.5 * jnp.tanh(0.5 * gate) + 0.5 for gate in (keep, read))  # on a CPU, cheaper than a sigmoid
+    return keep, (1 - keep) * new, read
+
+
+def _highway(read: jax.Array, state: jax.Array, x: jax.Array) -> jax.Array:
+    return (read * state + (1 - read) * x).astype(x.dtype)
