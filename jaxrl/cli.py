@@ -13,7 +13,7 @@ import typer
 import jaxrl
 from jaxrl.config.load import load_config, parse_overrides, to_yaml, translation_notes
 from jaxrl.config.unity import UNITY
-from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code, users_traceback
+from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code, printable, users_traceback
 from jaxrl.versions import check_jax_and_flax
 
 app = typer.Typer(
@@ -37,8 +37,9 @@ Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Th
 Deterministic = Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")]
 Against = Annotated[str | None, typer.Option(help="Who plays the other teams: random, or a run's folder.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the opponent's own modules.")]
 _OPTIONS = {"run_dir", "resume", "episodes", "lives", "deterministic", "best", "against", "output", "ticks", "fps", "x"}
-_OPTIONS |= {"seeds", "grid", "cluster", "coordinator", "processes", "process_id"}
+_OPTIONS |= {"seeds", "grid", "cluster", "coordinator", "processes", "process_id", "trust_code"}
 
 
 @app.command()
@@ -124,12 +125,15 @@ def evaluate(
     deterministic: Deterministic = False,
     best: Best = False,
     against: Against = None,
+    trust_code: TrustCode = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print only one JSON object.")] = False,
 ) -> None:
     """Measure a trained policy in fresh worlds."""
     with redirect_stdout(sys.stderr):  # whatever the environment prints must not mix with the result
         options: dict[str, Any] = {"episodes": episodes, "lives": lives, "deterministic": deterministic, "best": best}
-        result = jaxrl.evaluate(run_dir, against=against, **options, **_overrides(overrides or []))
+        result = jaxrl.evaluate(
+            run_dir, against=against, trust_code=trust_code, **options, **_overrides(overrides or [])
+        )
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
@@ -149,9 +153,15 @@ def play(
     deterministic: Deterministic = False,
     best: Best = False,
     against: Against = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a GIF of a trained policy playing."""
-    options: dict[str, Any] = {"deterministic": deterministic, "best": best, "against": against}
+    options: dict[str, Any] = {
+        "deterministic": deterministic,
+        "best": best,
+        "against": against,
+        "trust_code": trust_code,
+    }
     jaxrl.play(run_dir, output, episodes=episodes, ticks=ticks, fps=fps, **options, **_overrides(overrides or []))
 
 
@@ -192,7 +202,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(_with_env_args(sys.argv[1:] if arguments is None else arguments), prog_name="jaxrl")
     except JaxrlError as error:
-        _fail(f"Error: {error}", error.exit_status)
+        _fail(f"Error: {printable(str(error), lines=True)}", error.exit_status)
     except Exception as error:
         if not is_from_users_code(error):
             raise

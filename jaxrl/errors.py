@@ -3,12 +3,15 @@
 import contextlib
 import difflib
 import importlib
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from io import StringIO
 from pathlib import Path
 from types import ModuleType
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 class JaxrlError(Exception):
@@ -29,6 +32,10 @@ class ContractError(JaxrlError, ValueError):
     exit_status = 2
 
 
+class Diverged(JaxrlError):
+    """The policy's output, or the loss, is no longer finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it was saved."""
 
@@ -47,11 +54,16 @@ def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0][:200]
 
 
+def printable(text: str, lines: bool = False) -> str:
+    """A name stays text: its control codes are spelt out. With `lines`, the text may have several."""
+    return _CONTROL.sub(lambda code: code[0] if lines and code[0] in "\n\t" else ascii(code[0])[1:-1], text)
+
+
 def warn(message: str, already: set[str]) -> None:
     """Print `message` on standard error, unless it is in `already`."""
     if message not in already:
         already.add(message)
-        print(f"Warning: {message}", file=sys.stderr, flush=True)
+        print(f"Warning: {printable(message, lines=True)}", file=sys.stderr, flush=True)
 
 
 _USERS_OWN = "_jaxrl_users_own"  # on an exception: its traceback from a worker, or else the empty string
@@ -61,10 +73,15 @@ _USERS_OWN = "_jaxrl_users_own"  # on an exception: its traceback from a worker,
 def users_code() -> Iterator[None]:
     """Mark what is raised inside as the user's own if it came through their code, so that only that is shown.
 
-    The exception itself passes through: a Python caller can catch it by its own type.
+    The exception itself passes through: a Python caller can catch it by its own type. An exit does not, or
+    a run that was cut short would end with the status of a finished one.
     """
     try:
         yield
+    except SystemExit as leaving:
+        frames = reversed(traceback.extract_tb(leaving.__traceback__))
+        where = next(frame for frame in frames if not frame.filename.startswith("<frozen"))
+        raise JaxrlError(f"{where.filename}, line {where.lineno}, called exit({leaving.code!r}).") from None
     except Exception as error:
         files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
         ours = [*_folders_of("jaxrl", "jax", "jaxlib", "flax", "numpy"), Path(contextlib.__file__)]

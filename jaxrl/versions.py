@@ -1,5 +1,6 @@
 """Flax leans on JAX's internals, so many pairs of the two that pip accepts cannot work. This says so, once."""
 
+import platform
 import sys
 from functools import cache
 from importlib import metadata
@@ -25,6 +26,14 @@ def check_jax_and_flax() -> None:
     except (ImportError, AttributeError, TypeError) as error:
         problem = f"JAX {jax} and Flax {flax} do not work together ({first_line(error)})."
         raise ConfigError(f"{problem} {_remedy(jax)}") from None
+
+
+@cache
+def installed() -> dict[str, str | None]:
+    """What wrote a checkpoint. jaxrl itself has no version where it is run from its folder without installing."""
+    names = ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy", "gymnasium")
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {"python": platform.python_version()} | {name: one.version if one else None for name, one in found.items()}
 
 
 def _remedy(jax: str) -> str:

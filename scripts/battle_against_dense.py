@@ -15,9 +15,10 @@ from benchmarks.rigs import update_program
 from benchmarks.timing import Program, race
 
 from jaxrl.config.load import load_config
-from jaxrl.config.stored import stored_config, with_network_of
+from jaxrl.config.stored import with_network_of
 from jaxrl.envs.registry import open_worlds
 from jaxrl.rollout.trajectory import Trajectory
+from jaxrl.storage.run_config import stored_config
 from jaxrl.training.run import begin
 from jaxrl.training.setup import Setup
 from jaxrl.training.trainer import Trainer
@@ -35,7 +36,7 @@ KEYS: dict[str, object] = {
 
 def main(run_dir: str) -> None:
     config = load_config("battle_self_play", KEYS | {"init_from": run_dir})
-    config = with_network_of(config, stored_config(Path(run_dir, "config.yaml")))
+    config = with_network_of(config, stored_config(Path(run_dir)))
     with open_worlds(config) as worlds:
         trainer = Trainer(Setup.of(worlds, config))
         run, programs, rows = begin(trainer), dict[str, Program](), list[list[float]]()

@@ -9,8 +9,9 @@ import pytest
 
 import jaxrl
 from jaxrl.config.load import load_config
-from jaxrl.config.stored import as_trained, stored_config, with_network_of
+from jaxrl.config.stored import as_trained, with_network_of
 from jaxrl.storage.checkpoints import FORMAT_VERSION, open_latest
+from jaxrl.storage.run_config import stored_config
 from tests.support.runs import ROOT
 from tests.support.surface import surface
 
@@ -44,7 +45,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes_whole(version, tmp_path, capsys
 @pytest.mark.parametrize("given", ["run/config.yaml", "arena_teams"])
 def test_a_run_of_version_1_goes_on_learning_as_it_did(given):
     shutil.unpack_archive(FIXTURES / "version_1" / "run.zip", "run")
-    config = as_trained(load_config(given, {"ppo.epochs": 5}), stored_config(Path("run/config.yaml")))
+    config = as_trained(load_config(given, {"ppo.epochs": 5}), stored_config(Path("run")))
     ppo = config.ppo
     assert not (ppo.advantage_floor or ppo.robust_moments or ppo.bound_actions or ppo.stagger or config.signals.auto)
     assert not ppo.usage_floor and config.network.channels == "square"

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from jaxrl.commands.limits import check_memory, estimate_bytes
+from jaxrl.commands.limits import check_memory
+from jaxrl.commands.memory import OWN_BYTES, estimate_bytes
 from jaxrl.config.load import ConfigSource, translation_notes
 from jaxrl.config.schema import Config
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
+from jaxrl.errors import printable
 from jaxrl.policy.inputs import ATTENTION, CNN, Input, plan_inputs
 from jaxrl.reporting.display import figure, say
 from jaxrl.rollout.episode_stats import EpisodeStats
@@ -67,7 +69,8 @@ def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> 
         say(f"Note: what one agent wins, another loses. To train against past policies, {teams}set self_play=true.")
     elif not is_zero_sum and seen["decisions"] and not seen["reward_total"] and not seen["life_return"]:
         say("Note: random play found no reward. If the world gives none, there is nothing to learn from.")
-    say(f"Training needs about {estimate_bytes(setup, count) / 1e6:,.0f} MB, beside JAX's own.")
+    needed = estimate_bytes(setup, count)
+    say(f"Training needs about {needed / 1e6:,.0f} MB, beside about {OWN_BYTES / 1e6:.0f} of JAX's own.")
     return seen
 
 
@@ -117,10 +120,10 @@ def _layout(part: Input) -> str:
 
 def _describe(spec: WorldSpec, config: Config, seen: Metrics, forbidden: dict[str, float], ticks: int) -> None:
     for name, group in spec.groups.items():
-        say(f"Group '{name}': {group.capacity} slot{'s' * (group.capacity > 1)}")
+        say(f"Group '{printable(name)}': {group.capacity} slot{'s' * (group.capacity > 1)}")
         say(f"  observes {' '.join(str(group.observation_space).split())[:200]}")
         for part, planned in plan_inputs(group, config.for_group(name).network).items():
-            say(f"    {part} goes to {planned.encoder}{_layout(planned)}")
+            say(f"    {printable(part)} goes to {planned.encoder}{_layout(planned)}")
         say(f"  acts in  {' '.join(str(group.action_space).split())[:200]}")
         if forbidden.get(name):
             say(f"  its action_mask forbids {100 * forbidden[name]:.3g}% of the actions")

@@ -24,6 +24,7 @@ def evaluate(
     deterministic: bool = False,
     best: bool = False,
     against: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
     env: Any = None,
     **overrides: Any,
 ) -> dict[str, Any]:
@@ -37,13 +38,15 @@ def evaluate(
         best: Take the best policy by `checkpoint.best_by`, instead of the latest.
         against: `"random"`, another run's folder or a checkpoint. It plays the other teams, while this
             run's policy takes each side in turn.
+        trust_code: Let the opponent import an encoder or a memory from a file that this run does not name.
         env: As for `train`. It is needed if the run's world was a Python object.
         **overrides: Config keys, as for `train`.
     """
     if episodes is not None and lives is not None:
         raise ConfigError("Count either episodes or lives, not both.")
     wanted = checked_count(next(number for number in (lives, episodes, DEFAULT_EPISODES) if number is not None))
-    with replaying(run_dir, env, overrides, wanted, best=best, deterministic=deterministic, against=against) as replay:
+    options: dict[str, Any] = {"best": best, "deterministic": deterministic, "against": against}
+    with replaying(run_dir, env, overrides, wanted, trust_code=trust_code, **options) as replay:
         return score(replay.worlds, replay.players_for, replay.config.seed, wanted, lives is not None)
 
 

@@ -19,12 +19,12 @@ from jaxrl.errors import ConfigError
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.reporting.display import figure
 from jaxrl.rollout.summary import Metrics, look_up
-from jaxrl.storage.run_folder import GRID_FILE
+from jaxrl.storage.file_names import GRID_FILE
 from jaxrl.storage.whole_files import write_whole
 
 Grid = Mapping[str, Sequence[Any]]
 Point = dict[str, Any]
-_DEFAULT_SEEDS = 3
+_DEFAULT_SEEDS, _MOST_SEEDS = 3, 10_000
 _LAST_UPDATES = 10
 _OF_PPO = [
     *(field.name for field in fields(Hyper) if field.name in PPOConfig.model_fields),
@@ -40,8 +40,8 @@ def plan(folder: Path, seeds: int | None, grid: Grid | None) -> tuple[int, dict[
     """What is not given is as the sweep in `folder` had it. What is given takes its place."""
     before = _read_plan(folder / GRID_FILE)
     seeds = before.get("seeds", _DEFAULT_SEEDS) if seeds is None else seeds
-    if not isinstance(seeds, int) or seeds < 1:
-        raise ConfigError(f"seeds is how many to run, at least 1, and not {seeds!r}.")
+    if not isinstance(seeds, int) or not 1 <= seeds <= _MOST_SEEDS:
+        raise ConfigError(f"seeds is how many to run, from 1 to {_MOST_SEEDS:,}, and not {seeds!r}.")
     given = before.get("grid", {}) if grid is None else flatten(grid)
     return seeds, {key: _values(key, values) for key, values in given.items()}
 
@@ -53,7 +53,7 @@ def write_plan(folder: Path, seeds: int, grid: Grid) -> None:
 def _read_plan(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         if isinstance(saved := json.loads(path.read_bytes()), dict) and isinstance(saved.get("grid"), dict):
             return saved
     raise ConfigError(f"{path} is damaged. Delete it, and give --seeds and --grid again.")

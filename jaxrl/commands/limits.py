@@ -1,27 +1,26 @@
 """Refusing a run that cannot work, before anything compiles."""
 
 import errno
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
+from jaxrl.commands.memory import OWN_BYTES, estimate_bytes
 from jaxrl.errors import ConfigError, JaxrlError, first_line
-from jaxrl.rollout.trajectory import Decision
+from jaxrl.runtime.host_memory import host_memory
+from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.setup import Setup
 
-_BOOKKEEPING_BYTES = 100  # flags, rewards, targets and indices, for each slot on each tick
-_WEIGHT_COPIES = 8  # gradients, Adam's moments, the best policy, and the copies being saved
-_ACTIVATIONS = 40  # floats for each hidden unit of each decision in a minibatch, with their gradients
 _ADVICE = "Lower env.num_envs, ppo.rollout_length, network.hidden, ppo.minibatch_size or the world's capacity."
 
 
 def check_memory(setup: Setup, device: Any, num_worlds: int, runs: int = 1) -> None:
-    needed, available = runs * estimate_bytes(setup, num_worlds), memory_of(device)
+    needed = runs * estimate_bytes(setup, num_worlds) + OWN_BYTES * (device.platform == "cpu")
+    available = memory_of(device)
     if needed > available:
         kind = device.platform.upper()
         raise ConfigError(
@@ -29,11 +28,25 @@ def check_memory(setup: Setup, device: Any, num_worlds: int, runs: int = 1) -> N
         )
 
 
+def check_growth(setup: Setup, spec: WorldSpec, device: Any, num_worlds: int) -> None:
+    """Before Python worlds gain slots."""
+    try:
+        check_memory(replace(setup, spec=spec), device, num_worlds)
+    except ConfigError as error:
+        slots = ", ".join(f"{group.capacity:,} for '{name}'" for name, group in spec.groups.items())
+        raise JaxrlError(
+            f"The worlds need more slots ({slots}). {error} If agents should not pile up, check that those who leave "
+            "are terminated; env.capacity sets a limit."
+        ) from None
+
+
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
     """The estimate cannot see what an environment or an encoder allocates as it runs."""
     try:
         yield
+    except MemoryError as error:
+        raise JaxrlError(f"The machine ran out of memory ({first_line(error) or 'MemoryError'}). {_ADVICE}") from None
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -41,37 +54,16 @@ def explaining_exhaustion() -> Iterator[None]:
 
 
 @contextmanager
-def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+def explaining_the_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise ConfigError(f"{error.strerror}: {error.filename}") from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise JaxrlError(f"Could not write in {folder}: {error.strerror}. Make room and go on with --resume.") from None
 
 
-def estimate_bytes(setup: Setup, num_worlds: int) -> int:
-    total, self_play = 0, setup.config.self_play
-    pool = self_play.pool_size + 1 if self_play.enabled else 0
-    for group in setup.groups.values():
-        model, ppo = group.model, group.ppo
-        slots = num_worlds * model.group.capacity
-        stored = jax.eval_shape(lambda model=model: Decision.zeros(model, ()).for_storing(model))
-        decision = _bytes(stored) + setup.collector.keeps_next_obs * _bytes(stored.obs)
-        minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), group.row_length)
-        total += slots * (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES)
-        total += minibatch * (decision + 4 * _ACTIVATIONS * model.config.hidden)
-        total += (_WEIGHT_COPIES + 3 * pool) * _bytes(model.weight_types())
-    return total
-
-
-def _bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
 def memory_of(device: Any) -> int:
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return limit
-    container = Path("/sys/fs/cgroup/memory.max")
-    text = container.read_text().strip() if container.is_file() else ""
-    return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else 2**63)
+    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()

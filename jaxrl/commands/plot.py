@@ -22,6 +22,7 @@ from jaxrl.runtime.devices import find_device
 from jaxrl.storage.whole_files import checked_output
 
 Location = str | os.PathLike[str]
+_MOST_TICKS = 100_000
 
 
 def plot(
@@ -48,10 +49,13 @@ def plot(
         env, **overrides: For a timeline, as for `train`.
     """
     path = checked_output(output, SUFFIXES)
+    target = path.absolute()  # an environment may change the working directory
     given: list[Any] = [runs] if isinstance(runs, str | os.PathLike | Mapping) else list(runs or [])
     if timeline:
         if len(given) > 1:
             raise ConfigError(f"A timeline shows one run or config, and {len(given)} were given.")
+        if checked_count(ticks) > _MOST_TICKS:
+            raise ConfigError(f"A timeline can show up to {_MOST_TICKS:,} ticks, and not {ticks!r:.20}.")
         figure = _timeline(given[0] if given else None, checked_count(ticks), env, overrides)
     elif not given:
         raise ConfigError("Name at least one run folder to plot.")
@@ -60,7 +64,7 @@ def plot(
     else:
         folders = [Path(folder).expanduser() for folder in given]
         figure = draw_curves(folders, [metrics] if isinstance(metrics, str) else metrics, x)
-    save(figure, path)
+    save(figure, target)
     print(f"Wrote {path}.")
     return path
 

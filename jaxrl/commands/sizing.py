@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.commands.limits import estimate_bytes
+from jaxrl.commands.memory import estimate_bytes
 from jaxrl.config.schema import Config
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.worlds import Worlds

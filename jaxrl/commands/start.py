@@ -2,22 +2,24 @@
 
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxrl.commands.limits import check_memory, explaining_a_full_disk, explaining_exhaustion, memory_of
+from jaxrl.commands.limits import check_growth, check_memory, explaining_exhaustion, explaining_the_disk, memory_of
 from jaxrl.commands.rules import ruled_keys
 from jaxrl.commands.sizing import describe_sizes, sized
 from jaxrl.config.load import ConfigSource, to_data, translation_notes
 from jaxrl.config.schema import Config
-from jaxrl.config.stored import as_trained, stored_config, with_network_of
+from jaxrl.config.stored import as_trained, with_network_of
 from jaxrl.config.values import flatten
-from jaxrl.envs.host.worlds import PythonWorlds
+from jaxrl.envs.host.worlds import HostWorlds, PythonWorlds
 from jaxrl.envs.jax.hazards import LOST_ABS, can_lose_abs, has_max_of_abs
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.registry import OBJECT, config_and_env, open_worlds
@@ -28,8 +30,11 @@ from jaxrl.runtime import cluster
 from jaxrl.runtime.devices import describe_device, find_device, find_devices, use_compilation_cache
 from jaxrl.signals.signal import Signal
 from jaxrl.storage import run_folder
-from jaxrl.storage.checkpoints import Checkpoint, open_given, open_latest, saved_in, set_aside_newer
+from jaxrl.storage.checkpoint_writer import set_aside_after
+from jaxrl.storage.checkpoints import Checkpoint, is_checkpoint, open_given, run_of, saved_in, without_checkpoints
+from jaxrl.storage.file_names import CONFIG_FILE
 from jaxrl.storage.policies import stored_spaces
+from jaxrl.storage.run_config import config_source, stored_config
 from jaxrl.training.resume import restore
 from jaxrl.training.run import ActiveRun, begin
 from jaxrl.training.setup import Setup
@@ -42,8 +47,10 @@ class Request:
 
     config: Config
     env: Any  # if it was given as an object
-    folder: Path
+    folder: Path  # absolute, since an environment may change the working directory
+    name: Path  # the same as it was given, for messages
     source: ConfigSource
+    start: Path | None  # the checkpoint to go on from, if one was named
 
 
 @contextmanager
@@ -56,37 +63,47 @@ def opened(
     kind: str = "",
 ) -> Iterator[Request]:
     """With the folder held and JAX set up. `kind` ends the name of a new folder."""
-    new = False
+    new, is_named = False, run_dir is not None
     if run_dir is None:
         config = config_and_env(source, env, overrides)[0]
         run_dir, new = run_folder.default_run_dir(config, resume, kind), not resume and not config.mlagents
-    folder = Path(run_dir).expanduser()
-    with cluster.together():
-        if resume and source is None and (folder / run_folder.CONFIG_FILE).is_file():
-            source = folder / run_folder.CONFIG_FILE
+    name, start = run_folder.checked_run_dir(run_dir), None
+    with cluster.together(), explaining_the_disk(name):
+        if resume and is_checkpoint(name):
+            start = open_given(name).path
+        elif resume:
+            name = without_checkpoints(name)
+        if resume and source is None:
+            source = _own_config(start or name, is_bare=is_named and env is None and not overrides)
         config, env = config_and_env(source, env, overrides)
-        config = _following_earlier_runs(config, folder, resume)
+        config = _following_earlier_runs(config, start or name, resume)
+        if start and run_of(start) == start:  # it has been copied out of its run
+            name, new = run_folder.default_run_dir(config, resume=False, kind=kind), not config.mlagents
+            resume = False
+        elif start:
+            name = run_of(start)
         device = find_device(config.platform)
     cluster.refuse_differences("configs", flatten(to_data(config)))
     use_compilation_cache()
     with (
         jax.default_device(device),
         explaining_exhaustion(),
-        cluster.explaining_losses(),
-        _held(folder, new, resume) as folder,
+        _held(name.absolute(), new, resume) as folder,
+        cluster.explaining_losses(partial(_describe_last_checkpoint, folder)),
     ):
-        say(f"Training {config.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {folder}")
-        if resume and not (folder / run_folder.CONFIG_FILE).is_file():
-            say(f"There is no run in {folder} to resume, so this is a new one.")
+        name = folder if cluster.process_count() > 1 else name.with_name(folder.name) if new else name
+        say(f"Training {config.env.id} on {describe_device(device)} with JAX {jax.__version__}, in {name}")
+        if resume and not (run_folder.holds_run(folder) or (folder / CONFIG_FILE).is_file()):
+            say(f"There is no run in {name} to resume, so this is a new one.")
         for note in translation_notes(config):
             say(note)
-        with explaining_a_full_disk(folder):
-            yield Request(config, env, folder, source)
+        with explaining_the_disk(name):
+            yield Request(config, env, folder, name, source, start)
 
 
-def last_checkpoint(folder: Path) -> Checkpoint | None:
+def last_checkpoint(folder: Path, named: Path | None = None) -> Checkpoint | None:
     with cluster.together():
-        checkpoint = open_latest(folder) if saved_in(folder) else None
+        checkpoint = open_given(named or folder) if named or saved_in(folder) else None
     cluster.refuse_differences("checkpoints", {"the newest": checkpoint and checkpoint.path.name})
     return checkpoint
 
@@ -127,7 +144,10 @@ def open_trainer(
         if layout.size > 1:
             where = f" in {processes} processes" if processes > 1 else ""
             say(f"{layout.worlds} worlds are spread over {layout.size} devices{where}.")
-        yield Trainer(setup)
+        trainer = Trainer(setup)
+        if isinstance(worlds, HostWorlds):
+            worlds.check_room = lambda spec: check_growth(trainer.setup, spec, device, worlds.count)
+        yield trainer
 
 
 def open_run(trainer: Trainer, checkpoint: Checkpoint | None, say: Callable[[str], None]) -> ActiveRun:
@@ -135,7 +155,8 @@ def open_run(trainer: Trainer, checkpoint: Checkpoint | None, say: Callable[[str
         return begin(trainer, say)
     run = restore(trainer, checkpoint, say)
     if cluster.is_leader():
-        set_aside_newer(checkpoint)
+        for path in set_aside_after(checkpoint.run_dir, run.progress.update):
+            say(f"The later checkpoint {path.stem} is now {path}.")
     progress, total = run.progress, trainer.setup.config.total_steps
     say(f"Resuming after update {progress.update}, at {progress.decisions:,} of {total:,} decisions.")
     if progress.decisions < total:
@@ -152,21 +173,40 @@ def open_run(trainer: Trainer, checkpoint: Checkpoint | None, say: Callable[[str
 def how_to_go_on(command: str, request: Request, **objects: object) -> str:
     """`objects` are the arguments that only Python can give."""
     objects = {"env": request.config.env.id.startswith(f"{OBJECT}:"), **objects}
+    where = str(request.name if request.name.absolute() == request.folder else request.folder)
     if needed := "".join(f"{name}=..., " for name, given in objects.items() if given):
-        return f"To go on:\n  jaxrl.{command}({needed}run_dir={str(request.folder)!r}, resume=True)"
-    where = ", in each process and with its cluster options" if cluster.process_count() > 1 else ""
-    return f"To go on{where}:\n  jaxrl {command} --run-dir {shlex.quote(str(request.folder))} --resume"
+        return f"To go on:\n  jaxrl.{command}({needed}run_dir={where!r}, resume=True)"
+    how = ", in each process and with its cluster options" if cluster.process_count() > 1 else ""
+    return f"To go on{how}:\n  jaxrl {command} --run-dir {shlex.quote(where)} --resume"
+
+
+def _own_config(folder: Path, is_bare: bool) -> ConfigSource:
+    """For a resume that gives none. `is_bare` says that it gives nothing but the folder."""
+    if is_checkpoint(folder) or run_folder.holds_run(folder):
+        return config_source(folder.absolute())
+    if (folder / CONFIG_FILE).is_file():
+        return folder.absolute() / CONFIG_FILE
+    if is_bare:
+        run_folder.refuse_a_slip(folder)
+    return None
+
+
+def _describe_last_checkpoint(folder: Path) -> str:
+    if not (saved := saved_in(folder)):
+        return "No checkpoint had been written yet"
+    seconds = time.time() - saved[-1].stat().st_mtime
+    return f"The last checkpoint, of update {int(saved[-1].name)}, is {seconds:,.0f} seconds old and whole"
 
 
 def _following_earlier_runs(config: Config, folder: Path, resume: bool) -> Config:
     with suppress(ConfigError):  # giving a config is the way past a damaged one; `init_from` is checked later
-        if resume and run_folder.holds_run(folder):
-            run = stored_config(folder / run_folder.CONFIG_FILE)
+        if resume and (is_checkpoint(folder) or run_folder.holds_run(folder)):
+            run = stored_config(folder)
             config = as_trained(config, run)
             return config if config.total_steps == run.total_steps else _floor_until(run.total_steps // 2, config)
         if config.init_from:
-            earlier = open_given(Path(config.init_from).expanduser()).run_dir
-            return with_network_of(_floor_until(0, config), stored_config(earlier / run_folder.CONFIG_FILE))
+            earlier = open_given(Path(config.init_from).expanduser()).path
+            return with_network_of(_floor_until(0, config), stored_config(earlier))
     return config
 
 

@@ -16,11 +16,12 @@ from jaxrl.config.stored import as_trained
 from jaxrl.envs.registry import config_and_env
 from jaxrl.errors import ConfigError, Interrupted, JaxrlError
 from jaxrl.reporting.display import say
-from jaxrl.reporting.metrics_log import read_metrics
+from jaxrl.reporting.metrics_file import read_metrics
 from jaxrl.runtime import cluster
 from jaxrl.signals.signal import Signal
 from jaxrl.storage import run_folder
 from jaxrl.storage.checkpoints import saved_in
+from jaxrl.storage.run_config import write_config
 from jaxrl.training.hook import Hook
 from jaxrl.training.loop import run_to_the_end
 
@@ -51,8 +52,8 @@ def sweep(
     overrides["signals.auto"] = False  # one member cannot change the program of all
     users_hooks, users_signals = instances(Hook, hooks), instances(Signal, signals)
     with opened(config, env, run_dir, resume, overrides, kind="-sweep") as request:
-        if saved_in(request.folder):
-            raise ConfigError(f"{request.folder} holds a single run, and no sweep. Use `jaxrl train` to go on with it.")
+        if request.start or saved_in(request.folder):
+            raise ConfigError(f"{request.name} holds a single run, and no sweep. Use `jaxrl train` to go on with it.")
         seeds, grid = grids.plan(request.folder, seeds, grid)
         members, folders = _members(request, env, overrides, seeds, grid), {}
         with open_trainer(request, None, users_signals, runs=len(members)) as trainer, ExitStack() as stack:
@@ -63,18 +64,18 @@ def sweep(
                 refuse_to_drop_signals(checkpoint := last_checkpoint(folder), signals)
                 variant = trainer.variant(as_trained(settings, trainer.setup.config))
                 folders[open_run(variant, checkpoint, partial(_say_of, name))] = folder
-            run_folder.write_config(request.folder, trainer.setup.config)
+            write_config(request.folder, trainer.setup.config)
             grids.write_plan(request.folder, seeds, grid)
             if not run_to_the_end(folders, users_hooks, is_sweep=True):
                 raise Interrupted(f"Stopped, and saved. {how_to_go_on('sweep', request, hooks=hooks, signals=signals)}")
     if all(run.failed for run in folders):
-        raise JaxrlError(f"Every run in {request.folder} has stopped early, for the reasons above.")
+        raise JaxrlError(f"Every run in {request.name} has stopped early, for the reasons above.")
     metric = request.config.best_by
     scores = [
         (members[folder.name][0], None if run.failed else grids.final_score(read_metrics(folder), metric))
         for run, folder in folders.items()
     ]
-    say(f"Finished {len(members)} runs, saved in {request.folder}.\n{grids.results_table(metric, scores)}")
+    say(f"Finished {len(members)} runs, saved in {request.name}.\n{grids.results_table(metric, scores)}")
     return [Run(folder.resolve()) for folder in folders.values()]
 
 

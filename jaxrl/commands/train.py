@@ -12,9 +12,9 @@ from jaxrl.commands.unity import leaving_models
 from jaxrl.config.load import ConfigSource
 from jaxrl.errors import ConfigError, Interrupted
 from jaxrl.reporting.display import figure, say
-from jaxrl.reporting.metrics_log import read_metrics
+from jaxrl.reporting.metrics_file import read_metrics
 from jaxrl.signals.signal import Signal
-from jaxrl.storage.run_folder import GRID_FILE
+from jaxrl.storage.file_names import GRID_FILE
 from jaxrl.training.hook import Hook
 from jaxrl.training.hooks import Callback
 from jaxrl.training.loop import run_to_the_end
@@ -70,15 +70,16 @@ def train(
     users_hooks, users_signals = instances(Hook, hooks), instances(Signal, signals)
     with opened(config, env, run_dir, resume, overrides) as request:
         if (request.folder / GRID_FILE).is_file():
-            raise ConfigError(f"{request.folder} holds a sweep. Use `jaxrl sweep` to go on with it.")
-        folder, checkpoint = request.folder, last_checkpoint(request.folder)
+            raise ConfigError(f"{request.name} holds a sweep. Use `jaxrl sweep` to go on with it.")
+        folder, checkpoint = request.folder, last_checkpoint(request.folder, request.start)
         refuse_to_drop_signals(checkpoint, signals)
         with leaving_models(request.config, folder), open_trainer(request, checkpoint, users_signals) as trainer:
             run = open_run(trainer, checkpoint, say)
             if not run_to_the_end({run: folder}, users_hooks, callback):
                 how = how_to_go_on("train", request, hooks=hooks, signals=signals)
-                raise Interrupted(f"Stopped after update {run.progress.update}, and saved. {how}")
+                when = f"after update {run.progress.update}, and saved" if run.progress.update else "before any update"
+                raise Interrupted(f"Stopped {when}. {how}")
             best = run.best
             note = f" The best smoothed {best.metric} was {figure(best.score)}, at update {best.update}."
-            say(f"Finished {run.progress.decisions:,} decisions, saved in {folder}.{note if best.update else ''}")
+            say(f"Finished {run.progress.decisions:,} decisions, saved in {request.name}.{note if best.update else ''}")
     return Run(folder.resolve())

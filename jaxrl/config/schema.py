@@ -12,6 +12,7 @@ from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, 
 from jaxrl.config.wrappers import read_wrappers
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
+_MOST_LAYERS = 1000  # each is traced and compiled on its own
 NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
 
@@ -81,7 +82,7 @@ class EnvConfig(Section):
 class NetworkConfig(Section):
     hidden: Count = 128
     """The width of every layer."""
-    layers: Whole = 1
+    layers: Annotated[Whole, Field(le=_MOST_LAYERS)] = 1
     """How many dense layers come before the memory. With 0 it reads the encoded observation directly."""
     encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
     """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
@@ -94,7 +95,7 @@ class NetworkConfig(Section):
     `FILE.py:Module`."""
     memory_units: Count | None = None
     """The width of the memory. `null` is `hidden`."""
-    memory_layers: Count = 2
+    memory_layers: Annotated[Count, Field(le=_MOST_LAYERS)] = 2
     """How many layers `mingru` stacks. The other memories have one."""
     critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
     """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
@@ -107,6 +108,8 @@ class NetworkConfig(Section):
     `bfloat16` is meant for those. Weights and sums stay float32, as do loaded and exported policies."""
     normalize_observations: bool = True
     """Scale Box observations by the running mean and variance of those that were decided on."""
+    least_spread: Annotated[float, Field(ge=1e-15, le=1e15)] = 1e-10
+    """An observation that varies by less is [not magnified](learning.md#scales) to a spread of 1."""
     normalize_values: bool = True
     """Let the critic predict in units of the returns' running spread, so that reward scale does not matter."""
     init: Literal["orthogonal", "fan_in"] = "orthogonal"

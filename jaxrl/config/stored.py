@@ -1,15 +1,13 @@
 """A stored run keeps its settings, whatever the defaults and the shipped configs have become."""
 
-from pathlib import Path
 from typing import TypeVar
 
-from jaxrl.config.load import load_config
 from jaxrl.config.schema import NOT_IN_WEIGHTS, Config, NetworkConfig
 from jaxrl.config.section import Section
 
 S = TypeVar("S", bound=Section)
 # A run's config lists every key of its time. These came after format version 1, and this is how its runs learnt.
-NETWORK_BEFORE = {"channels": "square"}
+NETWORK_BEFORE = {"channels": "square", "least_spread": 1e-4}
 _BEFORE = Config.model_validate(
     {
         "ppo": {"robust_moments": False, "bound_actions": False, "stagger": False}
@@ -18,10 +16,6 @@ _BEFORE = Config.model_validate(
         "network": NETWORK_BEFORE,
     }
 )
-
-
-def stored_config(path: Path) -> Config:
-    return as_stored(load_config(path))
 
 
 def as_stored(config: Config) -> Config:

@@ -12,7 +12,7 @@ import jax
 
 from jaxrl.config.schema import Config
 from jaxrl.config.stored import as_stored
-from jaxrl.deploy.opponent import Opponent
+from jaxrl.deploy.opponent import Opponent, read_rival
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
@@ -22,7 +22,7 @@ from jaxrl.rollout.players import Players
 from jaxrl.runtime.devices import find_device, use_compilation_cache
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.storage.policies import check_fits, read_policies, stored_spaces, weights_from
-from jaxrl.storage.run_folder import CONFIG_FILE
+from jaxrl.storage.run_config import config_source
 
 TICK_CAP = 10_000  # for an episode, unless env.max_episode_ticks is set
 
@@ -50,11 +50,12 @@ def replaying(
     best: bool = False,
     deterministic: bool = False,
     against: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
     rendered: bool = False,
 ) -> Iterator[Replay]:
     checkpoint, arrays = read_policies(run_dir, best)
     # A run trained on a GPU must still open on a laptop.
-    config, env = config_and_env(checkpoint.run_dir / CONFIG_FILE, env, {"platform": "auto", **overrides})
+    config, env = config_and_env(config_source(checkpoint.path), env, {"platform": "auto", **overrides})
     config = (
         as_stored(config)
         .unstaggered()
@@ -64,6 +65,7 @@ def replaying(
             workers=config.env.workers if most_worlds > 1 else 0,
         )
     )
+    rival = None if against is None else read_rival(against)
     use_compilation_cache()
     with (
         jax.default_device(find_device(config.platform)),
@@ -74,7 +76,9 @@ def replaying(
         trained = learning(models)
         check_fits(checkpoint, trained, unused=models.keys() - trained.keys())
         weights = jax.device_put(weights_from(arrays, trained))
-        opponent = None if against is None else Opponent(against, first_spec, worlds.count)
+        own_code = [config.env.id, *(name for model in trained.values() for name in model.config.users_code)]
+        trusted = None if trust_code else own_code
+        opponent = None if against is None else Opponent(rival, first_spec, worlds.count, trusted)
 
         @cache
         def players_for(spec: WorldSpec) -> Players:

@@ -45,6 +45,7 @@ def play(
     deterministic: bool = False,
     best: bool = False,
     against: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
     env: Any = None,
     **overrides: Any,
 ) -> Path:
@@ -56,16 +57,17 @@ def play(
         episodes: How many episodes to show.
         ticks: Stop after this many frames, even in the middle of an episode (default: 500 an episode).
         fps: Ticks a second, up to 50, which is the most that viewers show.
-        deterministic, best, against, env, **overrides: As for `evaluate`.
+        deterministic, best, against, trust_code, env, **overrides: As for `evaluate`.
     """
     path, episodes = checked_output(output, [".gif"]), checked_count(episodes)
     ticks = checked_count(_TICKS_AN_EPISODE * episodes if ticks is None else ticks)
     if not isinstance(fps, Real) or not 0.1 <= fps <= 50:
         raise ConfigError(f"fps must be between 0.1 and 50, not {fps!r}.")
     options: dict[str, Any] = {"best": best, "deterministic": deterministic, "against": against, "rendered": True}
-    with replaying(run_dir, env, overrides, 1, **options) as replay:
+    target = path.absolute()  # an environment may change the working directory
+    with replaying(run_dir, env, overrides, 1, trust_code=trust_code, **options) as replay:
         frames = list(_first_episodes(islice(frames_of(replay), ticks), episodes))
-    write_whole(path, _gif(frames, round(1000 / fps)))
+    write_whole(target, _gif(frames, round(1000 / fps)))
     cut = "" if frames[-1][1] else " The episode goes on; --ticks shows more of it."
     print(f"Wrote {path}: {len(frames)} frames.{cut}")
     return path

@@ -1,15 +1,10 @@
 """What all kinds of vectorised environment have in common."""
 
-import threading
 from collections.abc import Sequence
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.infos import LastInfo
 from jaxrl.slots.spec import WorldSpec
-
-
-class Abandoned(Exception):
-    """The worlds have given up the rollout, because they were asked to stop."""
 
 
 class Worlds:
@@ -19,7 +14,6 @@ class Worlds:
     stat_names: Sequence[str] = ()
     has_infos = False  # its statistics are by life, and a name is not known until a life ends with it
     is_fixed = True  # in number, so that they can be spread over devices
-    stop = threading.Event()  # a run sets its own. Worlds that can be silent for long watch it, and raise `Abandoned`
 
     def settled(self, config: Config) -> Config:
         """With the keys filled in that only the running worlds can tell."""

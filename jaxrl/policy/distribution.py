@@ -1,6 +1,8 @@
 """The distribution over an `Action`: a masked categorical for each branch, and a diagonal Gaussian."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Self
 
 import jax
@@ -16,7 +18,7 @@ _LOG_2PI = math.log(2 * math.pi)
 
 
 class Distribution(struct.PyTreeNode):
-    log_probs: jax.Array  # [..., branch, widest branch]
+    log_probs: tuple[jax.Array, ...]  # the layout's blocks, each [..., branch, widest branch]
     mean: jax.Array  # [..., dimension]
     log_std: jax.Array  # [..., dimension]
 
@@ -24,25 +26,26 @@ class Distribution(struct.PyTreeNode):
     def of(cls, outputs: jax.Array, log_std: jax.Array, mask: jax.Array, layout: ActionLayout) -> Self:
         """`outputs` holds the logits of every branch, then the means."""
         logits, mean = jnp.split(outputs, [layout.mask_width], axis=-1)
-        logits = layout.by_branch(jnp.where(mask, logits, FORBIDDEN), FORBIDDEN)
-        return cls(jax.nn.log_softmax(logits), mean, jnp.broadcast_to(log_std, mean.shape))
+        blocks = layout.in_blocks(jnp.where(mask, logits, FORBIDDEN), FORBIDDEN)
+        return cls(tuple(map(jax.nn.log_softmax, blocks)), mean, jnp.broadcast_to(log_std, mean.shape))
 
     def sample(self, key: jax.Array) -> Action:
-        count = self.log_probs.size + self.mean.size
+        count = self._size + self.mean.size
         if backend().hashed_noise:
             return self._given(_hashed_bits(key, jnp.arange(count, dtype=jnp.uint32)))
         return self._given(jax.random.bits(key, (count,), jnp.uint32))
 
     def sample_rows(self, key: jax.Array, first: jax.Array, rows: jax.Array) -> Action:
         """For the part from `first` on of a batch of `rows`. The draws do not depend on how the batch is cut."""
-        discrete, continuous = self.log_probs[0].size, self.mean[0].size
-        of_discrete = first * discrete + jnp.arange(self.log_probs.size)
+        discrete, continuous = self._size // len(self.mean), self.mean[0].size
+        of_discrete = first * discrete + jnp.arange(self._size)
         of_continuous = rows * discrete + first * continuous + jnp.arange(self.mean.size)
         return self._given(_hashed_bits(key, jnp.concatenate([of_discrete, of_continuous]).astype(jnp.uint32)))
 
     def by_branch(self, layout: ActionLayout) -> list[jax.Array]:
         """The log-probabilities, without their padding."""
-        return [self.log_probs[..., branch, :size] for branch, size in enumerate(layout.branches)]
+        blocks = zip(self.log_probs, layout.blocks, strict=True)
+        return [block[..., branch, :size] for block, sizes in blocks for branch, size in enumerate(sizes)]
 
     def gaussian(self, layout: ActionLayout) -> tuple[jax.Array, jax.Array]:
         """The mean and the standard deviation, in the units of the action space."""
@@ -55,25 +58,45 @@ class Distribution(struct.PyTreeNode):
         return Action(_largest(self.log_probs), self.mean)
 
     def log_prob(self, action: Action) -> jax.Array:
-        chosen = action.discrete[..., None] == jnp.arange(self.log_probs.shape[-1])
+        picks = _cut(action.discrete, [block.shape[-2] for block in self.log_probs])
+        discrete = sum(map(_chosen, self.log_probs, picks))
         z = (action.continuous - self.mean) * jnp.exp(-self.log_std)
         gaussian = -0.5 * (z * z + _LOG_2PI) - self.log_std
-        return jnp.where(chosen, self.log_probs, 0).sum((-2, -1)) + gaussian.sum(-1)
+        return discrete + gaussian.sum(-1)
 
     def entropy(self) -> jax.Array:
-        finite = jnp.where(self.log_probs > FORBIDDEN / 2, self.log_probs, 0)
         gaussian = self.log_std + 0.5 * (1 + _LOG_2PI)
-        return -(jnp.exp(self.log_probs) * finite).sum((-2, -1)) + gaussian.sum(-1)
+        return sum(map(_entropy, self.log_probs)) + gaussian.sum(-1)
+
+    @property
+    def _size(self) -> int:
+        return sum(block.size for block in self.log_probs)
 
     def _given(self, bits: jax.Array) -> Action:
         noise = ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23  # strictly between 0 and 1
-        gumbel = -jnp.log(-jnp.log(noise[: self.log_probs.size])).reshape(self.log_probs.shape)
-        normal = jax.scipy.special.ndtri(noise[self.log_probs.size :]).reshape(self.mean.shape)
-        return Action(_largest(self.log_probs + gumbel), self.mean + jnp.exp(self.log_std) * normal)
+        gumbel = -jnp.log(-jnp.log(noise[: self._size]))
+        # Row by row, so that `sample_rows` finds each row's counters together.
+        widths = [math.prod(block.shape[-2:]) for block in self.log_probs]
+        parts = _cut(gumbel.reshape(*self.mean.shape[:-1], sum(widths)), widths)
+        scores = [block + part.reshape(block.shape) for block, part in zip(self.log_probs, parts, strict=True)]
+        normal = jax.scipy.special.ndtri(noise[self._size :]).reshape(self.mean.shape)
+        return Action(_largest(scores), self.mean + jnp.exp(self.log_std) * normal)
 
 
-def _largest(scores: jax.Array) -> jax.Array:
-    return scores.argmax(-1).astype(jnp.int32)  # also in 64-bit mode
+def _cut(array: jax.Array, widths: list[int]) -> list[jax.Array]:
+    return jnp.split(array, list(accumulate(widths[:-1])), axis=-1) if widths[1:] else [array]
+
+
+def _chosen(log_probs: jax.Array, picks: jax.Array) -> jax.Array:
+    return jnp.where(picks[..., None] == jnp.arange(log_probs.shape[-1]), log_probs, 0).sum((-2, -1))
+
+
+def _entropy(log_probs: jax.Array) -> jax.Array:
+    return -(jnp.exp(log_probs) * jnp.where(log_probs > FORBIDDEN / 2, log_probs, 0)).sum((-2, -1))
+
+
+def _largest(scores: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([block.argmax(-1).astype(jnp.int32) for block in scores], axis=-1)  # also in 64-bit mode
 
 
 def _hashed_bits(key: jax.Array, counters: jax.Array) -> jax.Array:

@@ -27,6 +27,7 @@ class Input:
     encoder: str
     form: str
     is_sequence: bool  # its last column only flags the rows that are in use
+    least_spread: float
     axes: tuple[int, ...] = ()  # of a picture: its height and width, then those that merge into its channels
 
     @property
@@ -58,7 +59,7 @@ class Input:
             return part
         values = self._arrange(part).astype(jnp.float32)
         if moments is not None:
-            values = normalize(values, moments)
+            values = normalize(values, moments, self.least_spread)
         elif self.space.dtype == np.uint8:
             values /= max(int(self.space.high.max()), 1)
         if self.form == ATTENTION:
@@ -92,7 +93,7 @@ def plan_inputs(group: GroupSpec, config: NetworkConfig) -> dict[str, Input]:
             encoder = _checked(encoder.lower(), name, space, is_sequence=name in group.sequences)
         if size_of(space):
             form = natural if ":" in encoder else encoder
-            inputs[name] = Input(space, encoder, form, name in group.sequences, axes)
+            inputs[name] = Input(space, encoder, form, name in group.sequences, config.least_spread, axes)
     return inputs
 
 

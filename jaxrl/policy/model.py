@@ -46,7 +46,9 @@ class Model:
         lists = {teammates.part_name(name): teammates.list_space(*sizes) for name, sizes in self.teammates.items()}
         self.spaces = group.inputs | lists
         self.inputs = plan_inputs(group, config)
-        self.inputs |= {name: Input(space, ATTENTION, ATTENTION, is_sequence=True) for name, space in lists.items()}
+        self.inputs |= {
+            name: Input(space, ATTENTION, ATTENTION, True, config.least_spread) for name, space in lists.items()
+        }
         network = nnx.eval_shape(lambda: Network(group, self.inputs, config, nnx.Rngs(0)))
         self._graph, state = nnx.split(network)
         self._param_types = nnx.to_pure_dict(state)

@@ -8,11 +8,19 @@ import jax.numpy as jnp
 from jaxrl.arrays.moments import Moments
 
 OBS_LIMIT = 5.0  # standard deviations; it keeps a rare or a new value from swamping the rest
-OBS_EPSILON = 1e-8
+_ROUNDING = 1e-4  # of the mean, up to a mean of 1: what varies by less is likely to be a simulator's rounding
 
 
-def normalize(values: jax.Array, moments: Moments) -> jax.Array:
-    return jnp.clip((values - moments.mean) * jax.lax.rsqrt(moments.variance + OBS_EPSILON), -OBS_LIMIT, OBS_LIMIT)
+def least_variance(moments: Moments, least_spread: float) -> jax.Array:
+    return jnp.square(jnp.maximum(least_spread, _ROUNDING * jnp.minimum(jnp.abs(moments.mean), 1)))
+
+
+def obs_factor(moments: Moments, least_spread: float) -> jax.Array:
+    return jax.lax.rsqrt(moments.variance + least_variance(moments, least_spread))
+
+
+def normalize(values: jax.Array, moments: Moments, least_spread: float) -> jax.Array:
+    return jnp.clip((values - moments.mean) * obs_factor(moments, least_spread), -OBS_LIMIT, OBS_LIMIT)
 
 
 def value_scale(moments: Moments) -> jax.Array:

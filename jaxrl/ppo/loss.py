@@ -79,11 +79,11 @@ def ppo_loss(
         signals=_signal_losses(setup, weights, states, batch, (distribution, value, features)),
     )
     terms = jax.tree.map(lambda term: jnp.where(batch.valid, term, 0).astype(jnp.float32), terms)
-    usage = usage_of(distribution.log_probs, batch.valid) if distribution.log_probs.size else None
+    usage = [usage_of(block, batch.valid) for block in distribution.log_probs if block.size]
     sums, usage = sum_each((terms, usage), axes=2)
     loss = sums.policy_loss + hyper.value_coef * sums.value_loss - hyper.entropy_coef * sums.entropy
-    if usage is not None:
-        loss += floor_loss(usage, hyper.usage_floor)
+    for block in usage:
+        loss += floor_loss(block, hyper.usage_floor)
     if setup.ppo.bound_actions and (bounded := setup.model.group.actions.is_bounded()).any():
         beyond = jnp.where(batch.valid[..., None] & bounded, jnp.abs(distribution.mean) - _MEAN_LIMIT, 0)
         loss += _BOUNDS_COEF * jnp.square(jax.nn.relu(beyond)).sum()

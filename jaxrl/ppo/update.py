@@ -53,11 +53,13 @@ def update(
 ) -> tuple[Learner, StepSums]:
     """With no ready decision, the weights and the optimiser stay exactly as they are."""
     model, weights = setup.model, learner.weights
+    most_spread: jax.typing.ArrayLike = jnp.inf
     if setup.ppo.robust_moments:
-        returns = without_outliers(returns, weights.value_moments)
+        returns, most_spread = without_outliers(returns, weights.value_moments, group.outcome.reward)
     least_spread: jax.typing.ArrayLike = 0
     if model.config.normalize_values:
-        weights = with_value_moments(weights, next_value_moments(weights.value_moments, returns, setup.ppo))
+        moments = next_value_moments(weights.value_moments, returns, setup.ppo, most_spread)
+        weights = with_value_moments(weights, moments)
         least_spread = hyper.advantage_floor * value_scale(weights.value_moments).max()
     bonus = value_scale(weights.value_moments).max() * sum(part.advantage for part in intrinsic.values())
     advantage = standardize(returns.advantage + bonus, returns.ready, least_spread).ravel()

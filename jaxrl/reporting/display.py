@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from jaxrl.errors import printable
 from jaxrl.reporting.notebook import Cell
 from jaxrl.rollout.summary import Metrics
 from jaxrl.runtime import cluster
@@ -29,7 +30,7 @@ def figure(value: Any) -> str:
 
 def say(message: str) -> None:
     if cluster.is_leader():
-        print(message, flush=True)
+        print(printable(message, lines=True), flush=True)
 
 
 class Display:
@@ -75,7 +76,7 @@ class Display:
         self._printed_at, self._unprinted = time.monotonic(), False
         if self._cell:
             curves = {
-                key: (figure(history[-1]), _averaged(history, _CURVE_POINTS))
+                printable(key): (figure(history[-1]), _averaged(history, _CURVE_POINTS))
                 for key, history in self._history.items()
                 if history
             }
@@ -83,7 +84,7 @@ class Display:
         elif self._live:
             self._live.update(self._panel(), refresh=True)
         else:
-            figures = (f"{key} {figure(history[-1])}" for key, history in self._history.items() if history)
+            figures = (f"{printable(key)} {figure(history[-1])}" for key, history in self._history.items() if history)
             say(" | ".join([self._headline(), *figures]))
 
     def _headline(self) -> str:
@@ -99,7 +100,7 @@ class Display:
         table.add_column(style="cyan", no_wrap=True)
         for key, history in self._history.items():
             # Text, so that a name such as [red] is not taken for markup.
-            table.add_row(Text(key), figure(history[-1] if history else None), _sparkline(history))
+            table.add_row(Text(printable(key)), figure(history[-1] if history else None), _sparkline(history))
         bar = ProgressBar(total=self._total, completed=self._metrics["decisions"], width=68)
         return Group(Text(self._headline()), bar, Text(), table)
 

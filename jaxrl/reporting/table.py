@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from jaxrl.errors import printable
 from jaxrl.reporting.display import figure
 from jaxrl.rollout.summary import Metrics
 
@@ -24,6 +25,7 @@ def evaluation_table(result: Metrics) -> str:
     rows = [[name, *(row.get(prefix, "") for prefix in prefixes)] for name, row in cells.items() if name != "capped"]
     if len(prefixes) > 1:
         rows.insert(0, ["", *(prefix[:-1] or "all" for prefix in prefixes)])
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines.append("(mean ± standard error)")

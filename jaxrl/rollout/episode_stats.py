@@ -32,6 +32,7 @@ class EpisodeStats(struct.PyTreeNode):
     stray_return: jax.Array  # [world]
     match_return: jax.Array  # [world, team] the team's reward and its members' own, since its last end
     in_match: jax.Array  # [world, team] it has had a member since then
+    lost: "EpisodeStats | None" = None  # to rounding, and still to be added. The sums after each tick have none
 
     @classmethod
     def zeros(cls, spec: WorldSpec, worlds: int) -> Self:
@@ -46,7 +47,8 @@ class EpisodeStats(struct.PyTreeNode):
         }
         teams = (worlds, spec.num_teams)
         team_return, stray_return, match_return = (jnp.zeros(shape, jnp.float32) for shape in (teams, worlds, teams))
-        return cls(groups, team_return, stray_return, match_return, jnp.zeros(teams, bool))
+        sums = cls(groups, team_return, stray_return, match_return, jnp.zeros(teams, bool))
+        return sums.replace(lost=jax.tree.map(jnp.zeros_like, sums))
 
     def episode_return(self, group: str | None = None) -> jax.Array:
         """Summed over the episode's lives, or one group's, with each team's reward counted once."""
@@ -62,17 +64,18 @@ def accumulate(stats: EpisodeStats, trajectory: Trajectory) -> tuple[EpisodeStat
 
     def tick(stats: EpisodeStats, now: _Tick) -> tuple[EpisodeStats, EpisodeStats]:
         events, world, (earned, has_member) = now
-        sums = EpisodeStats(
-            {name: _add(stats.groups[name], presence, outcome, world) for name, (presence, outcome) in events.items()},
-            stats.team_return + world.team_reward,
-            stats.stray_return + world.stray_reward,
-            stats.match_return + earned,
-            stats.in_match | has_member,
+        gains = EpisodeStats(
+            {name: _gains(presence, outcome, world) for name, (presence, outcome) in events.items()},
+            world.team_reward,
+            world.stray_reward,
+            earned,
+            has_member,
         )
-        living = {name: _drop_ended(group, events[name][1].ended) for name, group in sums.groups.items()}
-        match_return, in_match = where_slots(~world.team_done, (sums.match_return, sums.in_match), 0)
-        going_on = sums.replace(groups=living, match_return=match_return, in_match=in_match)
-        return where_slots(~world.done, going_on, 0), sums
+        before = stats.replace(lost=None)
+        sums = jax.tree.map(_add, before, stats.lost, gains)
+        lost = jax.tree.map(_lost, sums, before, stats.lost, gains)
+        ended = {name: outcome.ended for name, (_, outcome) in events.items()}
+        return _going_on(sums, ended, world).replace(lost=_going_on(lost, ended, world)), sums
 
     ours = trajectory.own_side()
     events = {name: (group.presence, group.outcome) for name, group in ours.groups.items()}
@@ -100,15 +103,30 @@ def _by_team(trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
     return earned, members > 0
 
 
-def _add(stats: GroupStats, presence: Presence, outcome: Outcome, world: WorldOutcome) -> GroupStats:
+def _gains(presence: Presence, outcome: Outcome, world: WorldOutcome) -> GroupStats:
     reward = presence.birth_reward + outcome.reward
     shared = of_own_team(world.team_reward, presence.team)
     return GroupStats(
-        life_return=stats.life_return + jnp.where(presence.alive, reward + shared, 0),
-        life_length=stats.life_length + presence.acting,
-        own_return=stats.own_return + reward.sum(-1),
-        teams=stats.teams | (team_sum(presence.alive, presence.team, stats.teams.shape[-1]) > 0),
+        life_return=jnp.where(presence.alive, reward + shared, 0),
+        life_length=presence.acting.astype(jnp.float32),
+        own_return=reward.sum(-1),
+        teams=team_sum(presence.alive, presence.team, world.team_reward.shape[-1]) > 0,
     )
+
+
+def _add(total: jax.Array, lost: jax.Array, gain: jax.Array) -> jax.Array:
+    """Kahan's summation. A plain float32 sum of 0.1 a tick is 1% off after a million ticks."""
+    return total | gain if total.dtype == bool else total + (gain + lost)
+
+
+def _lost(total: jax.Array, before: jax.Array, lost: jax.Array, gain: jax.Array) -> jax.Array:
+    return lost if total.dtype == bool else (gain + lost) - (total - before)
+
+
+def _going_on(sums: EpisodeStats, ended: dict[str, jax.Array], world: WorldOutcome) -> EpisodeStats:
+    living = {name: _drop_ended(group, ended[name]) for name, group in sums.groups.items()}
+    match_return, in_match = where_slots(~world.team_done, (sums.match_return, sums.in_match), 0)
+    return where_slots(~world.done, sums.replace(groups=living, match_return=match_return, in_match=in_match), 0)
 
 
 def _drop_ended(stats: GroupStats, ended: jax.Array) -> GroupStats:

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -69,10 +69,6 @@ def largest_of_all(numbers: Sequence[int]) -> list[int]:
     return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
 
 
-def wait_for_all() -> None:
-    largest_of_all([0])
-
-
 def from_all(value: Any) -> list[Any]:
     """Each process's `value`, which has to fit in JSON."""
     if process_count() == 1:
@@ -107,22 +103,18 @@ def together() -> Iterator[None]:
 
 
 @contextmanager
-def explaining_losses() -> Iterator[None]:
+def explaining_losses(describe_saved: Callable[[], str]) -> Iterator[None]:
+    """If an error comes of another process's death, say so instead."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        if not isinstance(error, JaxrlError):
-            raise_if_lost(error)
+        is_foreign = not (isinstance(error, JaxrlError) or is_from_users_code(error))
+        if process_count() > 1 and is_foreign and _LOST.search(str(error)):
+            raise JaxrlError(
+                f"Another process has been lost ({first_line(error)}). {describe_saved()}: start all processes "
+                "again with --resume."
+            ) from None
         raise
-
-
-def raise_if_lost(error: Exception) -> None:
-    """If `error` comes of another process's death, say so instead."""
-    if process_count() > 1 and not is_from_users_code(error) and _LOST.search(str(error)):
-        raise JaxrlError(
-            f"Another process has been lost ({first_line(error)}). The checkpoints are whole: start "
-            "all processes again with --resume."
-        ) from None
 
 
 def leave(status: int) -> None:

@@ -14,6 +14,8 @@ from jaxrl.errors import ContractError
 from jaxrl.runtime.backend import backend
 from jaxrl.slots.spaces import choices_of, join, parts_of, shape_of, size_of, split
 
+_SMALL_BLOCK = 512  # logits, padding included
+
 
 class Action(struct.PyTreeNode):
     """An action as the policy draws it."""
@@ -45,7 +47,7 @@ class ActionLayout:
         self._boxes = {name: part for name, part in parts.items() if isinstance(part, spaces.Box)}
         self._discrete = {name: part for name, part in parts.items() if name not in self._boxes}
         self.branches = tuple(int(n) for part in self._discrete.values() for n in choices_of(part)[0])
-        self.mask_width = sum(self.branches)
+        self.mask_width, self.blocks = sum(self.branches), _blocks(self.branches)
         self.continuous_size = sum(size_of(box) for box in self._boxes.values())
 
     def zeros(self, batch: tuple[int, ...]) -> Action:
@@ -104,23 +106,16 @@ class ActionLayout:
             "action",
         )
 
-    def by_branch(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> Any:
-        """`[..., mask_width]` as `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
-        widest = max(self.branches, default=1)
-        if all(size == widest for size in self.branches):
-            return flat.reshape(*flat.shape[:-1], len(self.branches), widest)
-        sizes = np.array(self.branches)[:, None]
-        is_real = np.arange(widest) < sizes
-        if xp is jnp and backend().is_accelerator:  # a gather's gradient is a scatter, which takes four kernels
-            padded = jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, widest)])
-            starts = np.cumsum(self.branches) - self.branches
-            return jnp.where(is_real, jnp.stack([padded[..., at : at + widest] for at in starts], axis=-2), fill)
-        source = np.where(is_real, np.cumsum(sizes, axis=0) - sizes + np.arange(widest), 0)
-        return xp.where(is_real, flat[..., source], fill)
+    def in_blocks(self, flat: Any, fill: Any, xp: ModuleType = jnp) -> tuple[Any, ...]:
+        """`[..., mask_width]` as blocks of `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
+        if len(self.blocks) == 1:
+            return (_padded(flat, self.branches, fill, xp),)
+        parts = xp.split(flat, np.cumsum([sum(sizes) for sizes in self.blocks[:-1]]), axis=-1)
+        return tuple(_padded(part, sizes, fill, xp) for part, sizes in zip(parts, self.blocks, strict=True))
 
     def blocked_branches(self, mask: Any, xp: ModuleType = jnp) -> Any:
         """`[..., branch]`: which branches have every action forbidden."""
-        return ~self.by_branch(mask, False, xp).any(-1)
+        return xp.concatenate([~block.any(-1) for block in self.in_blocks(mask, False, xp)], axis=-1)
 
     def unblock(self, mask: Any, blocked: Any) -> Any:
         """The mask with everything allowed in the blocked branches."""
@@ -146,6 +141,30 @@ class ActionLayout:
             f"action_mask has shape {' + '.join(str(piece.shape) for piece in pieces)}, but the action "
             f"branches {self.branches} need shape {(*batch, self.mask_width)}."
         )
+
+
+def _blocks(branches: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Runs of branches that are padded to one width. One is the fastest, until it would be mostly padding."""
+    blocks: list[list[int]] = [[]]
+    widest = total = 0
+    for size in branches:
+        widest, total = max(widest, size), total + size
+        if (len(blocks[-1]) + 1) * widest > max(2 * total, _SMALL_BLOCK):
+            blocks.append([])
+            widest = total = size
+        blocks[-1].append(size)
+    return [tuple(block) for block in blocks]
+
+
+def _padded(flat: Any, branches: tuple[int, ...], fill: Any, xp: ModuleType) -> Any:
+    widest = max(branches, default=1)
+    if all(size == widest for size in branches):
+        return flat.reshape(*flat.shape[:-1], len(branches), widest)
+    is_real, starts = np.arange(widest) < np.array(branches)[:, None], np.cumsum(branches) - branches
+    if xp is jnp and backend().is_accelerator:  # a gather's gradient is a scatter, which takes four kernels
+        padded = jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, widest)])
+        return jnp.where(is_real, jnp.stack([padded[..., at : at + widest] for at in starts], axis=-2), fill)
+    return xp.where(is_real, flat[..., np.where(is_real, starts[:, None] + np.arange(widest), 0)], fill)
 
 
 def _native(space: spaces.Space, value: Any, integer: type[int]) -> Any:

@@ -14,7 +14,7 @@ from flax import struct
 from gymnasium import spaces
 
 from jaxrl.arrays.loops import joined
-from jaxrl.errors import ContractError, JaxrlError
+from jaxrl.errors import ContractError, Diverged, JaxrlError
 from jaxrl.runtime import collectives
 from jaxrl.slots.events import Obs, Tick, View
 from jaxrl.slots.reading import WorldStep
@@ -117,8 +117,8 @@ def raise_first(faults: Faults) -> None:
     raise ContractError(f"World {world}{who}, tick {tick} of its episode: {what}")
 
 
-def diverged(group: str) -> JaxrlError:
-    return JaxrlError(f"Group '{group}': {DIVERGED}")
+def diverged(group: str) -> Diverged:
+    return Diverged(f"Group '{group}': {DIVERGED}")
 
 
 def _per_slot(relevant: jax.Array, bad: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from jaxrl.config.references import relocate, without_folder
@@ -19,6 +20,7 @@ from jaxrl.storage.checkpoints import Checkpoint, open_given
 from jaxrl.storage.state_dict import StateDict, from_state_dict
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
+_MOST_WEIGHT, _MOST_LOG_STD = 100, 20
 
 
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, StateDict]:
@@ -26,10 +28,27 @@ def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoi
     while True:
         checkpoint = open_given(Path(run_dir).expanduser())
         try:
-            return checkpoint, checkpoint.read(BEST if best else LATEST)
+            arrays = checkpoint.read(BEST if best else LATEST)
+            break
         except (OSError, ValueError):
             if checkpoint.path.exists():
                 raise
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ConfigError(
+            f"The policy in {checkpoint.path} has diverged: its weights are not finite. Name an earlier checkpoint, "
+            "or take the best policy."
+        )
+    return checkpoint, arrays
+
+
+def is_sound(arrays: StateDict) -> bool:
+    """Whether training can go on from these weights. A diverged policy is huge long before it is infinite."""
+    for name, array in arrays.items():
+        is_policys = "/params/" in name and "/critic" not in name  # a critic's weights may grow with the returns
+        bound = _MOST_LOG_STD if name.endswith("/log_std") else _MOST_WEIGHT if is_policys else np.inf
+        if not (np.abs(array) < bound).all():
+            return False
+    return True
 
 
 def describe(model: Model) -> dict[str, Any]:

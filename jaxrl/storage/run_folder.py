@@ -1,27 +1,27 @@
-"""A run's folder: where it is, who holds it, and its `config.yaml`."""
+"""A run's folder: where it is, and who holds it."""
 
 import os
 import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
 
 import filelock
 
-from jaxrl.config.load import load_config, to_yaml
+from jaxrl.config.load import load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import UNITY
 from jaxrl.envs.registry import LIBRARIES, OBJECT
 from jaxrl.errors import ConfigError
 from jaxrl.storage.checkpoints import saved_in
-from jaxrl.storage.whole_files import write_whole
+from jaxrl.storage.file_names import CONFIG_FILE, GRID_FILE, METRICS_FILE
+from jaxrl.storage.run_config import config_source
 
-CONFIG_FILE = "config.yaml"
-METRICS_FILE = "metrics.jsonl"
-GRID_FILE = "sweep.json"
 _HOLDER = ".holder"
+_LONGEST_NAME = 60  # characters, of up to four bytes each, where a file system allows 255 bytes
 
 
 def default_run_dir(config: Config, resume: bool, kind: str = "") -> Path:
@@ -36,16 +36,31 @@ def default_run_dir(config: Config, resume: bool, kind: str = "") -> Path:
         name = Path(name).stem
     elif where and where.partition(":")[0] not in (*LIBRARIES, OBJECT):  # a factory's name says less than its file's
         name = Path(where).stem if where.endswith(".py") else where.rpartition(".")[2]
-    stem = re.sub(r"[^\w.-]+", "_", name) + kind
+    stem = re.sub(r"[^\w.-]+", "_", name)[:_LONGEST_NAME] + kind
     suffixes = [path.name.removeprefix(f"{stem}-") for path in Path("runs").glob(f"{stem}-*")]
     numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
     same_world = [n for n in numbers if resume and _world_of(Path("runs") / f"{stem}-{n}") == config.env.id]
     return Path("runs") / f"{stem}-{same_world[-1] if same_world else max(numbers, default=0) + 1}"
 
 
+def checked_run_dir(run_dir: str | os.PathLike[str]) -> Path:
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(run_dir)):
+        raise ConfigError(f"A run folder is a path, and {run_dir} is a URL. Mount the bucket, and give the path in it.")
+    return Path(run_dir).expanduser()
+
+
+def refuse_a_slip(run_dir: Path) -> None:
+    """For a resume that would start a default run, which nobody means by naming a folder beside their runs."""
+    beside = [path.name for path in run_dir.parent.glob("*") if os.access(path, os.R_OK | os.X_OK) and holds_run(path)]
+    for name in get_close_matches(run_dir.name, beside, n=1, cutoff=0):
+        raise ConfigError(
+            f"There is no run in {run_dir} to resume. Did you mean {run_dir.parent / name}? Or give a config."
+        )
+
+
 def _world_of(run_dir: Path) -> str | None:
     try:
-        return load_config(run_dir / CONFIG_FILE).env.id
+        return load_config(config_source(run_dir) if holds_run(run_dir) else run_dir / CONFIG_FILE).env.id
     except ConfigError:
         return None
 
@@ -131,12 +146,3 @@ def _create(run_dir: Path, new: bool) -> tuple[Path, bool]:
                 return run_dir, False
             stem, _, number = run_dir.name.rpartition("-")
             run_dir = run_dir.with_name(f"{stem}-{int(number) + 1}")
-
-
-def write_config(run_dir: Path, config: Config) -> None:
-    """A `config.yaml` that differs is the user's own, or the record of earlier settings: it is kept beside."""
-    path, text = run_dir / CONFIG_FILE, to_yaml(config).encode()
-    if path.exists() and path.read_bytes() != text:
-        copies = (path.with_suffix(f".{number}.yaml") for number in count(1))
-        next(copy for copy in copies if not copy.exists()).write_bytes(path.read_bytes())
-    write_whole(path, text)

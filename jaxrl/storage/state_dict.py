@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
+from jaxrl.errors import ConfigError
 from jaxrl.storage.stored_names import stored_path
 
 StateDict = dict[str, np.ndarray]
@@ -15,12 +17,16 @@ StateDict = dict[str, np.ndarray]
 def to_state_dict(tree: Any) -> StateDict:
     """Copies, so they stay whole when the tree's buffers are donated. Empty arrays need no storing.
 
-    An array with parts in other processes stays as it is, for each to write its own.
+    An array with parts in other processes is gathered, so all of them must call this.
     """
-    leaves = {stored_path(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
-    raw: dict[str, Any] = {name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in leaves.items()}
-    here = {name: array for name, array in raw.items() if not _is_elsewhere(array)}
-    return raw | {name: np.array(array) for name, array in jax.device_get(here).items()}
+    raw: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := stored_path(path)) in raw:
+            raise ConfigError(f"Two arrays would be saved as {name}. Rename a key that has a slash in it.")
+        if leaf.size:
+            array = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+            raw[name] = process_allgather(array, tiled=True) if _is_elsewhere(array) else array
+    return {name: np.array(array) for name, array in jax.device_get(raw).items()}
 
 
 def from_state_dict(types: Any, arrays: Mapping[str, np.ndarray]) -> Any:

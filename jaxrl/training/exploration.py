@@ -7,7 +7,7 @@ from jaxrl.ppo.report import LearnReport
 from jaxrl.reporting.display import say
 from jaxrl.rollout.summary import Metrics
 from jaxrl.runtime import cluster
-from jaxrl.storage import run_folder
+from jaxrl.storage.run_config import write_config
 from jaxrl.training.hook import Hook, LiveRun
 from jaxrl.training.run import ActiveRun
 
@@ -41,4 +41,4 @@ class AutoExploration(Hook):
             config = config.model_copy(update={"signals": SignalsConfig(rnd=fading)})
             active.state = active.trainer.take_on_signals(config, active.state)
             if cluster.is_leader():
-                run_folder.write_config(run.dir, config)
+                write_config(run.dir, config)

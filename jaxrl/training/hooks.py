@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl.errors import ConfigError, ContractError, JaxrlError, suggest, warn
+from jaxrl.errors import ConfigError, ContractError, Diverged, suggest, warn
 from jaxrl.reporting.display import say
-from jaxrl.reporting.metrics_log import MetricsLog, strict
+from jaxrl.reporting.metrics_file import strict
+from jaxrl.reporting.metrics_log import MetricsLog
 from jaxrl.reporting.wandb_log import wandb_log
 from jaxrl.rollout.summary import Metrics, look_up, mean_infos, mean_stats, with_stats
 from jaxrl.runtime import cluster
-from jaxrl.storage import run_folder
+from jaxrl.runtime.interrupts import interruptible
+from jaxrl.storage.run_config import write_config
 from jaxrl.training.best import FIGURES, Best, is_stat
 from jaxrl.training.diagnosis import Diagnosis
 from jaxrl.training.exploration import AutoExploration
@@ -40,12 +42,12 @@ def hooks_for(run: ActiveRun, folder: Path, users: Sequence[Hook], callback: Cal
     config, progress, logs = run.trainer.setup.config, run.progress, list[Hook]()
     with ExitStack() as stack:
         if cluster.is_leader():
-            run_folder.write_config(folder, config)
-            log = stack.enter_context(closing(MetricsLog(folder, progress.update, progress.decisions)))
+            write_config(folder, config)
+            log = stack.enter_context(closing(MetricsLog(folder, progress.update, progress.decisions, run.line)))
             sinks: list[Callback] = [log.write]
             if config.wandb.project:
                 sinks.append(stack.enter_context(wandb_log(config, folder)))
-            logs.append(_Logs(users, [*sinks, callback] if callback else sinks))
+            logs.append(_Logs(users, sinks, callback))
         league = [_SelfPlay(run)] if run.league else []
         health = [_Health(run), Diagnosis(run)] if cluster.is_leader() else [_Health(run)]
         yield [
@@ -122,13 +124,18 @@ class _Logs(Hook):
 
     users: Sequence[Hook]
     sinks: list[Callback]
+    callback: Callback | None
 
     def on_update(self, run: LiveRun, metrics: Metrics) -> bool:
         try:
             stops = [_call_users(hook, run, metrics) for hook in self.users]
         finally:
-            stops_too = [sink(strict(metrics)) for sink in self.sinks]
-        return any(stops + stops_too)
+            for sink in self.sinks:
+                sink(strict(metrics))
+        if self.callback:
+            with interruptible():
+                stops.append(self.callback(strict(metrics)))
+        return any(stops)
 
 
 @dataclass
@@ -142,9 +149,9 @@ class _Health(_BuiltIn):
             suspect = " A signal's loss may be the cause." * any(
                 bool(group.with_loss) for group in setup.groups.values()
             )
-            raise JaxrlError(
-                f"The loss was not finite in {skipped} gradient steps, which were skipped. The saved weights "
-                "are sound. Scale down the largest rewards and observations, keep normalisation on, or "
+            raise Diverged(
+                f"The loss was not finite in {skipped} gradient steps, which were skipped. "
+                "Scale down the largest rewards and observations, keep normalisation on, or "
                 f"lower ppo.learning_rate; then go on with --resume.{suspect}"
             )
         self.idle_ticks = 0 if metrics["decisions_per_second"] else self.idle_ticks + setup.config.ppo.rollout_length
@@ -160,7 +167,9 @@ class _Health(_BuiltIn):
 def _call_users(hook: Hook, run: LiveRun, metrics: Metrics) -> object:
     """It gets a copy, since resuming and the lessons rely on the run's own figures."""
     seen, given = strict(metrics), strict(metrics)
-    stops, who = hook.on_update(run, given), f"The hook {type(hook).__name__}"
+    with interruptible():
+        stops = hook.on_update(run, given)
+    who = f"The hook {type(hook).__name__}"
     for key, value in given.items():
         if key in seen and value is not seen[key]:
             raise ConfigError(f"{who} sets the metric '{key}', which the run has already. Give it another name.")

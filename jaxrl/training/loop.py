@@ -1,26 +1,40 @@
 """The loop of updates, for one run or for those of a sweep, and its reasons to stop."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 
-from jaxrl.envs.worlds import Abandoned
-from jaxrl.errors import JaxrlError, warn
+from jaxrl.errors import Diverged, JaxrlError, warn
 from jaxrl.reporting.display import Display
 from jaxrl.reporting.metrics import record
 from jaxrl.rollout.summary import Metrics, named_groups, to_python
-from jaxrl.runtime import cluster
-from jaxrl.runtime.interrupts import stop_requests
+from jaxrl.runtime import cluster, interrupts
 from jaxrl.training.hook import Hook, LiveRun
 from jaxrl.training.hooks import Callback, hooks_for
 from jaxrl.training.lookahead import Lookahead
-from jaxrl.training.resume import Saver
 from jaxrl.training.run import ActiveRun
+from jaxrl.training.saving import Saver
 from jaxrl.training.trainer import Update
 
 _Advance = Callable[[], list[Update]]
+
+
+@dataclass
+class _Rescue:
+    savers: list[Saver]
+
+    @property
+    def is_needed(self) -> bool:
+        return any(saver.has_unsaved for saver in self.savers)
+
+    def save(self) -> None:
+        """One that fails does not keep the others from it."""
+        with ExitStack() as stack:
+            for saver in self.savers:
+                stack.callback(saver.wait)
+                stack.callback(saver.save)
 
 
 def run_to_the_end(
@@ -30,11 +44,14 @@ def run_to_the_end(
 
     Either way what was learnt is saved. Only a failure among several processes leaves no way to.
     """
-    runs = list(folders)
+    runs, is_alone = list(folders), cluster.process_count() == 1
     with ExitStack() as stack:
-        hooks = {run: stack.enter_context(hooks_for(run, folders[run], users, callback)) for run in runs}
         savers = {run: stack.enter_context(closing(Saver(run, folders[run]))) for run in runs}
-        stop = runs[0].trainer.collector.worlds.stop = stack.enter_context(stop_requests())
+        if not all(run.finished for run in runs):
+            savers[runs[0]].rehearse()
+        hooks = {run: stack.enter_context(hooks_for(run, folders[run], users, callback)) for run in runs}
+        rescue = _Rescue(list(savers.values()))
+        stack.enter_context(interrupts.stop_requests(rescue if is_alone else None))
         total = sum(run.trainer.setup.config.total_steps for run in runs)
         display = stack.enter_context(closing(Display(total, _shown_keys(runs[0]))))
         advance, stopped = _stepper(runs, is_sweep, stack), False
@@ -44,16 +61,18 @@ def run_to_the_end(
                 updates = {run: update for run, update in zip(runs, advance(), strict=True) if not run.finished}
                 lines = [_take_in(run, updates[run], hooks[run], folders[run], is_sweep) for run in updates]
                 display.show_mean([line for line in lines if line], sum(run.progress.decisions for run in runs))
-                stopped = any([_agree(run, savers[run], stop) for run in updates])  # noqa: C419
-        except Abandoned:
+                stopped = any([_agree(run, savers[run]) for run in updates])  # noqa: C419
+        except interrupts.Abandoned:
             pass
-        except (Exception, SystemExit) as error:
-            if isinstance(error, Exception):
-                cluster.raise_if_lost(error)
-            if cluster.process_count() == 1:
-                _save_and_wait(list(savers.values()))
+        except BaseException as error:
+            if is_alone and not isinstance(error, interrupts.StoppedAtOnce):
+                rescue.save()
+            if isinstance(error, Diverged):
+                savers[runs[0]].wait()
+                savers[runs[0]].fall_back()
             raise
-        _save_and_wait(list(savers.values()))
+        with cluster.together():
+            rescue.save()
     return all(run.finished for run in runs)
 
 
@@ -68,7 +87,7 @@ def _stepper(runs: list[ActiveRun], is_sweep: bool, stack: ExitStack) -> _Advanc
 
 def _take_in(run: ActiveRun, update: Update, hooks: list[Hook], folder: Path, is_sweep: bool) -> Metrics | None:
     try:
-        metrics = _record(run, update)
+        metrics = run.line = _record(run, update)
         for hook in hooks:
             run.called_off |= bool(hook.on_update(LiveRun(run, folder), metrics))
         return metrics
@@ -95,18 +114,13 @@ def _record(run: ActiveRun, update: Update) -> Metrics:
     return record(progress, report.summary, report.learning, run.updated_at - started, facts) | run.curriculum.metrics()
 
 
-def _agree(run: ActiveRun, saver: Saver, stop: threading.Event) -> bool:
+def _agree(run: ActiveRun, saver: Saver) -> bool:
     """Whether to stop. Signals, clocks and hooks differ from process to process, so all act on what any has seen."""
-    stopped, run.called_off, is_due = map(bool, cluster.largest_of_all([stop.is_set(), run.called_off, saver.is_due]))
+    seen = [interrupts.is_requested(), run.called_off, saver.is_due]
+    stopped, run.called_off, is_due = map(bool, cluster.largest_of_all(seen))
     if is_due or run.finished:
-        saver.save_run()
+        saver.save()
     return stopped
-
-
-def _save_and_wait(savers: list[Saver]) -> None:
-    for saver in savers:
-        saver.save_run()
-        saver.wait()
 
 
 def _shown_keys(run: ActiveRun) -> list[str]:

@@ -1,16 +1,15 @@
-"""How a run passes through a checkpoint."""
+"""A run, from its checkpoint."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxrl.config import yaml_text
-from jaxrl.config.load import to_data
+from jaxrl.config.references import without_folder
+from jaxrl.config.values import flatten
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Weights
 from jaxrl.ppo.learner import Learner, SignalState
@@ -18,66 +17,29 @@ from jaxrl.ppo.optimizer import init_optimizer
 from jaxrl.reporting.metrics import Progress
 from jaxrl.rollout.collector import Conditions
 from jaxrl.selfplay.league import League, stacked
-from jaxrl.storage.checkpoints import Checkpoint, CheckpointWriter
-from jaxrl.storage.policies import BEST, LATEST, check_fits, describe, weights_from
-from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict, zeros_for
-from jaxrl.storage.stored_names import from_meta, to_meta
+from jaxrl.storage.checkpoints import Checkpoint
+from jaxrl.storage.policies import BEST, LATEST, check_fits, weights_from
+from jaxrl.storage.state_dict import StateDict, from_state_dict, zeros_for
+from jaxrl.storage.stored_names import from_meta
 from jaxrl.training.best import Best
 from jaxrl.training.curriculum import Curriculum
 from jaxrl.training.run import ActiveRun, conditions_of
+from jaxrl.training.saving import TRAINING, env_text
 from jaxrl.training.setup import Setup
 from jaxrl.training.state import Episodes, TrainState
 from jaxrl.training.trainer import Trainer
 
 T = TypeVar("T")
-_TRAINING = "training"  # the checkpoint's item that only resuming reads
 _SINCE_2 = ("/previous_ticks", "/rounds", "/saw_it_open", "/has_decided")  # of episodes; zeros are a sound start
-
-
-class Saver(CheckpointWriter):
-    def __init__(self, run: ActiveRun, folder: Path) -> None:
-        self._run, self._settings = run, run.trainer.setup.config.checkpoint
-        self._saved_update, self._saved_at = run.progress.update, time.monotonic()
-        super().__init__(folder, self._settings.keep)
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._settings.every_seconds
-
-    def save_run(self) -> None:
-        """In the background, unless there is nothing new."""
-        run, state, league = self._run, self._run.state, self._run.league
-        # A step that failed on the device has consumed its donated state, and left nothing to save.
-        if run.progress.update == self._saved_update or state.key.is_deleted():
-            return
-        meta = {
-            "groups": {name: describe(run.trainer.setup.models[name]) for name in state.learners},
-            "env": _env_text(run.trainer.setup),
-            "progress": to_meta(run.progress),
-            "best": to_meta(run.best, "weights"),
-            "curriculum": run.curriculum.meta(),
-            "league": league
-            and {key: np.asarray(value).tolist() for key, value in to_meta(league, "config", "pool").items()},
-            "signals": {name: list(learner.signals) for name, learner in state.learners.items() if learner.signals},
-            "built_in_signals": run.trainer.setup.config.signals.names,
-        }
-        training = {
-            "key": state.key,
-            "optimizer": {name: learner.optimizer for name, learner in state.learners.items()},
-            "signals": {name: learner.signals for name, learner in state.learners.items()},
-            "ongoing": state.episodes if run.trainer.collector.is_compiled else None,
-            "pool": league and league.pool,
-        }
-        items = {LATEST: state.weights, BEST: state.weights | (run.best.weights or {}), _TRAINING: training}
-        self.save(run.progress.update, meta, {item: to_state_dict(tree) for item, tree in items.items()})
-        self._saved_update, self._saved_at = run.progress.update, time.monotonic()
+_LOST = "/tally/lost/"  # likewise
+_NOT_THE_TASK = ("num_envs", "worker", "max_restarts", "capacity")  # of `env`: scores compare across them
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]) -> ActiveRun:
     """Python worlds restart, as do JAX ones whose config or state's shape has changed. All else is exact."""
     setup, meta = trainer.setup, checkpoint.meta
     check_fits(checkpoint, setup.learning)
-    arrays, weights = checkpoint.read(_TRAINING), weights_from(checkpoint.read(LATEST), setup.learning)
+    arrays, weights = checkpoint.read(TRAINING), weights_from(checkpoint.read(LATEST), setup.learning)
     types = {name: jax.eval_shape(init_optimizer, weights[name].params) for name in weights}
     optimizers, key = _read(arrays, "optimizer", types), _read(arrays, "key", jax.eval_shape(jax.random.key, 0))
     signals = _restore_signals(trainer, meta.get("signals", {}), arrays, key, say)
@@ -87,13 +49,15 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     league, best = _restore_league(setup, checkpoint, arrays, weights, progress), _restore_best(setup, checkpoint)
     conditions = conditions_of(curriculum, league)
     episodes = None
-    if meta["env"] == _env_text(setup):
+    if meta["env"] == env_text(setup):
         episodes = _restore_episodes(trainer, arrays, conditions, meta["format_version"])
     if episodes is None:
         say("The worlds cannot be restored as they were, so their episodes restart. All learning is kept.")
         key, worlds_key = jax.random.split(key)
         episodes = trainer.reset(worlds_key, progress.update, conditions)
-    return ActiveRun(trainer, TrainState(key, learners, episodes), progress, best, curriculum, league)
+    return ActiveRun(
+        trainer, TrainState(key, learners, episodes), progress, best, curriculum, league, line=meta.get("metrics")
+    )
 
 
 def _read(arrays: StateDict, name: str, types: T) -> T:
@@ -105,9 +69,8 @@ def _restore_episodes(trainer: Trainer, arrays: StateDict, conditions: Condition
     try:
         rows = {name: layout.own_rows(array) for name, array in arrays.items() if name.startswith("ongoing/")}
         if version == 1:
-            rows = {
-                name: blank for name, blank in zeros_for({"ongoing": types}).items() if name.endswith(_SINCE_2)
-            } | rows
+            blanks = zeros_for({"ongoing": types})
+            rows = {name: blank for name, blank in blanks.items() if name.endswith(_SINCE_2) or _LOST in name} | rows
         episodes = _read(rows, "ongoing", types)
     except LookupError:
         return None
@@ -155,15 +118,13 @@ def _restore_league(
 
 def _restore_best(setup: Setup, checkpoint: Checkpoint) -> Best:
     best = Best(**from_meta(checkpoint.meta["best"]))
-    if best.metric != setup.config.best_by:
+    if best.metric != setup.config.best_by or _task(checkpoint.meta["env"]) != _task(env_text(setup)):
         return Best(setup.config.best_by)
     if best.update is not None:
         best.weights = weights_from(checkpoint.read(BEST), setup.learning)
     return best
 
 
-def _env_text(setup: Setup) -> str:
-    keys = to_data(setup.config)["env"]
-    if not keys["wrappers"]:  # as runs from before that key have it
-        del keys["wrappers"]
-    return yaml_text.dump(keys)
+def _task(env: str) -> dict[str, str]:
+    keys = flatten(yaml_text.parse(env, "The checkpoint's env")[0])
+    return {key: without_folder(str(value)) for key, value in keys.items() if not key.startswith(_NOT_THE_TASK)}

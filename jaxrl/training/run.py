@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.reporting.metrics import Progress
 from jaxrl.rollout.collector import Conditions
+from jaxrl.rollout.summary import Metrics
 from jaxrl.selfplay.league import League
 from jaxrl.training.best import Best
 from jaxrl.training.curriculum import Curriculum
@@ -26,6 +27,7 @@ class ActiveRun:
     curriculum: Curriculum
     league: League | None
     latest: Update = field(init=False)  # with its report as Python numbers
+    line: Metrics | None = None  # of the latest update, which a checkpoint holds in case the log has lost it
     called_off: bool = False  # by a hook
     failed: bool = False  # in a sweep, which goes on without it
     updated_at: float = field(default_factory=time.monotonic)

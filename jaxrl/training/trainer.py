@@ -18,6 +18,7 @@ from jaxrl.rollout.players import Players
 from jaxrl.runtime import cluster
 from jaxrl.runtime.backend import backend
 from jaxrl.runtime.devices import jit_for_once
+from jaxrl.runtime.interrupts import interruptible
 from jaxrl.runtime.sharding import BY_TICK, BY_WORLD, SHARED, Specs
 from jaxrl.selfplay.league import with_newcomers
 from jaxrl.slots.faults import Faults, raise_first
@@ -104,7 +105,9 @@ class Trainer:
                 opponents = opponents.replace(pool=with_newcomers(opponents.pool, weights, len(opponents.chances) - 1))
             return self.setup.players(weights, opponents)
 
-        feed = self.collector.prepare(players_for, self._collect_key(key), conditions)
+        collect_key = self._collect_key(key)
+        with interruptible():
+            feed = self.collector.prepare(players_for, collect_key, conditions)
         if self.setup is not before:
             types = jax.eval_shape(
                 partial(self.setup.new_episodes, None, max(self.collector.worlds.count, layout.rows))

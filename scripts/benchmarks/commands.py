@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import Findings
-from jaxrl.reporting.metrics_log import read_metrics
+from jaxrl.reporting.metrics_file import read_metrics
 
 SCRIPTS = Path(__file__).parents[1]
 

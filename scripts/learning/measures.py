@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl.commands.evaluate import score
 from jaxrl.config.load import load_config
-from jaxrl.deploy.opponent import Opponent
+from jaxrl.deploy.opponent import Opponent, read_rival
 from jaxrl.deploy.replay import replaying
 from jaxrl.envs.registry import open_worlds
 from jaxrl.envs.worlds import Worlds
@@ -32,7 +32,9 @@ def measure_random_play(task: Task) -> float:
         @cache
         def players_for(spec: WorldSpec) -> Players:
             players = random_players(spec)
-            return Opponent(task.against, spec, worlds.count).joins(players) if task.against else players
+            return (
+                Opponent(read_rival(task.against), spec, worlds.count, ()).joins(players) if task.against else players
+            )
 
         return _result(task, worlds, players_for)
 

@@ -24,7 +24,7 @@ def test_a_large_mean_keeps_its_small_variance_and_a_constant_stays_finite():
     for _ in range(20):
         moments = moments.merge(Moments.of(obs, jnp.ones(1000, bool)))
     assert moments.variance[0] == pytest.approx(1, rel=0.01)
-    np.testing.assert_allclose(normalize(obs, moments)[:2], [[-1, 0], [1, 0]], atol=0.02)
+    np.testing.assert_allclose(normalize(obs, moments, 1e-10)[:2], [[-1, 0], [1, 0]], atol=0.02)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -65,7 +65,7 @@ def test_inspecting_follows_the_trainers_own_step_through_a_life(critic):
         distribution, value, memory = jax.jit(model.apply)(weights, {"obs": obs}, np.ones((1, 5), bool), memory)
         seen = policy.inspect({"orc": obs[0]})["orc"]
         assert seen.value == pytest.approx(float(value.sum()), abs=1e-5)
-        assert seen.probabilities[1] == pytest.approx(np.exp(distribution.log_probs[0, 1, :2]), abs=1e-5)
+        assert seen.probabilities[1] == pytest.approx(np.exp(distribution.log_probs[0][0, 1, :2]), abs=1e-5)
         assert seen.mean == pytest.approx(5 + 5 * np.array(distribution.mean[0]), abs=1e-4)
         assert seen.std == pytest.approx(5 * np.exp(weights.params["log_std"]), abs=1e-4)
         policy.act({"orc": obs[0]})

@@ -60,3 +60,23 @@ def test_mixed_actions_are_drawn_with_the_probabilities_that_they_are_given():
     expected = outputs[actions.discrete[:, 0]] + outputs[3 + actions.discrete[:, 1]]
     np.testing.assert_allclose(log_probs, expected + norm.logpdf(actions.continuous[:, 0], 0.4, 0.5), atol=1e-5)
     assert -log_probs.mean() == pytest.approx(float(distribution.entropy()), abs=0.02)
+
+
+def test_one_wide_branch_does_not_pad_the_many_narrow_ones():
+    layout = ActionLayout(spaces.MultiDiscrete([2, 2000, *[2] * 100, 3]))
+    rng = np.random.default_rng(0)
+    logits, mask = rng.normal(size=(5, layout.mask_width)), rng.random((5, layout.mask_width)) < 0.7
+    mask = layout.unblock(mask, layout.blocked_branches(mask, np))
+    distribution = Distribution.of(jnp.asarray(logits), jnp.zeros(0), mask, layout)
+    assert sum(block[0].size for block in distribution.log_probs) <= 2 * layout.mask_width
+
+    branches = np.split(np.where(mask, logits, -np.inf), np.cumsum(layout.branches)[:-1], axis=-1)
+    branches = [scipy.special.log_softmax(branch, -1) for branch in branches]
+    action = distribution.sample_rows(jax.random.key(0), 0, 5)
+    expected = sum(branch[np.arange(5), picks] for branch, picks in zip(branches, action.discrete.T, strict=True))
+    np.testing.assert_allclose(distribution.log_prob(action), expected, rtol=1e-5)
+    entropy = sum(scipy.stats.entropy(np.exp(branch), axis=-1) for branch in branches)
+    np.testing.assert_allclose(distribution.entropy(), entropy, rtol=1e-5)
+    np.testing.assert_array_equal(distribution.mode().discrete.T, [branch.argmax(-1) for branch in branches])
+    rest = jax.tree.map(lambda array: array[2:], distribution)
+    np.testing.assert_array_equal(rest.sample_rows(jax.random.key(0), 2, 5).discrete, action.discrete[2:])

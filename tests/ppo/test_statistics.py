@@ -40,12 +40,22 @@ def test_a_long_wait_for_the_first_reward_is_forgotten(robust, normalised):
 
 def test_one_wild_reward_is_clipped_and_a_new_scale_is_reached_in_three_updates():
     moments = Moments(jnp.float32(1e5), jnp.zeros(2), jnp.array([1.0, 0.0]))
-    clipped = without_outliers(returns_of(noise(0, wild=-1e9)), moments).target[:, 0]
+    clipped = without_outliers(returns_of(noise(0, wild=-1e9)), moments, jnp.ones(3)).returns.target[:, 0]
     np.testing.assert_array_equal(clipped, noise(0, wild=-1000))
     for seed in range(3):
-        returns = without_outliers(returns_of(1e6 * noise(seed)), moments)
-        moments = next_value_moments(moments, returns, PPOConfig())
+        returns, most_spread = without_outliers(returns_of(1e6 * noise(seed)), moments, jnp.ones(3))
+        moments = next_value_moments(moments, returns, PPOConfig(), most_spread)
     np.testing.assert_array_equal(returns.target[:, 0], 1e6 * noise(2))
+
+
+@pytest.mark.parametrize("wild_rollout", [0, 3])
+def test_wild_rewards_widen_the_returns_spread_at_most_tenfold(wild_rollout):
+    moments = Moments.empty((2,))
+    for number in range(wild_rollout + 1):
+        rewards = np.where((np.arange(SIZE) < 40) & (number == wild_rollout), -1e9, noise(number))
+        returns, most_spread = without_outliers(returns_of(rewards), moments, jnp.asarray(rewards))
+        moments = next_value_moments(moments, returns, PPOConfig(), most_spread)
+    assert value_scale(moments)[0] == pytest.approx(10, rel=0.05) and abs(moments.mean[0]) < 1.1
 
 
 @pytest.mark.parametrize("wild_rollout", [0, 1, 5])

@@ -1,20 +1,28 @@
 import json
 import os
+from pathlib import Path
 
+import chex
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.config.load import load_config
-from jaxrl.reporting.metrics_log import MetricsLog, read_metrics
-from jaxrl.storage.checkpoints import FORMAT_VERSION, CheckpointWriter, open_latest, saved_in
-from jaxrl.storage.run_folder import default_run_dir, hold, write_config
+from jaxrl.reporting.metrics_file import read_metrics
+from jaxrl.reporting.metrics_log import MetricsLog
+from jaxrl.storage.array_file import from_bytes, to_bytes
+from jaxrl.storage.checkpoint_writer import CheckpointWriter, Contents
+from jaxrl.storage.checkpoints import FORMAT_VERSION, open_latest, saved_in
+from jaxrl.storage.run_config import write_config
+from jaxrl.storage.run_folder import default_run_dir, hold
 
 
-def write(folder, updates, keep=2):
+def write(folder, updates, keep=2, is_sound=True):
     writer = CheckpointWriter(folder, keep)
     for update in updates:
-        writer.save(update, {"update": update}, {"item": {"[ü] a.b/..": np.full(300, update), "count": np.array(1)}})
+        arrays = {"[ü] a.b/..": np.full(300, update), "count": np.array(1)}
+        writer.save(update, Contents({"update": update}, "seed: 0\n", {"item": arrays}, is_sound))
     writer.close()
 
 
@@ -84,3 +92,29 @@ def test_resuming_finds_the_same_worlds_folder():
         with hold(default_run_dir(config, resume=True)) as folder:
             write_config(folder, config)
     assert [default_run_dir(config, resume=True).name for config in (easy, hard)] == ["game-1", "game-2"]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float16, np.complex64, jnp.bfloat16, jnp.int4])
+def test_arrays_of_any_type_and_order_come_back(dtype):
+    arrays = {"a:b/c": np.arange(6).reshape(2, 3).astype(dtype).T, "one": np.ones((), dtype)}
+    chex.assert_trees_all_equal(from_bytes(to_bytes({"item": arrays, "other": {}}), "item"), arrays, strict=True)
+
+
+def test_pruning_spares_the_newest_sound_checkpoint_that_is_whole(tmp_path):
+    write(tmp_path, [1, 2])
+    (saved_in(tmp_path)[1] / "meta.json").write_text("{}")
+    write(tmp_path, [3, 4], keep=1, is_sound=False)
+    assert [path.name for path in saved_in(tmp_path)] == ["000001", "000004"]
+
+
+def test_a_rename_that_a_scanner_holds_up_is_tried_again(tmp_path, monkeypatch):
+    rename, refusals = Path.rename, [PermissionError()]
+
+    def held(path, target):
+        if refusals:
+            raise refusals.pop()
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", held)
+    write(tmp_path, [1])
+    assert open_latest(tmp_path).meta["update"] == 1

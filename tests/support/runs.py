@@ -97,3 +97,17 @@ def assert_all_finite(run_dir):
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def cue(mode="plain", **kwargs):
+    """A config for `odd.Cue`, with 26 decisions an update and no checkpoint before the end."""
+    env = {"id": f"{ROOT}/tests/support/odd.py:Cue", "num_envs": 2, "kwargs": {"mode": mode, **kwargs}}
+    return SMALL | {"env": env, "total_steps": 10**9, "checkpoint": {"every_seconds": 1e6}, "signals": {"auto": False}}
+
+
+def logged_updates(run_dir):
+    return [line["update"] for line in strict_lines(run_dir)]
+
+
+def saved_update(run_dir):
+    return open_latest(Path(run_dir)).meta["progress"]["update"]

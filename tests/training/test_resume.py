@@ -2,7 +2,6 @@
 
 import json
 import resource
-import shutil
 import signal
 import zlib
 from pathlib import Path
@@ -44,7 +43,7 @@ def test_five_updates_and_five_more_in_a_new_process_equal_ten(finished_run, cap
 @pytest.mark.long
 def test_sigkill_in_the_middle_of_a_save(finished_run):
     process = start_script(*words(TINY), "total_steps=1M", "--run-dir", "run")
-    wait_for(lambda: list(Path("run/checkpoints").glob("000003.unfinished/*/")), process)
+    wait_for(lambda: list(Path("run/checkpoints").glob("000003.unfinished/*")), process)
     process.kill()
     process.communicate()
     assert len(strict_lines("run")) > int(saved_in(Path("run"))[-1].name)
@@ -66,7 +65,7 @@ def test_a_signal_saves_and_prints_the_resume_command(number, capsys):
 
 
 def test_a_damaged_checkpoint_is_passed_over(run_copy, finished_run, capsys):
-    shutil.rmtree(saved_in(run_copy)[-1] / "policy")
+    (saved_in(run_copy)[-1] / "arrays.safetensors").unlink()
     result = run_cli(capsys, "train", "--run-dir", run_copy, "--resume")
     assert result.status == 0 and "damaged" in result.err and "after update 9" in result.out
     assert_same_run(run_copy, finished_run.dir)

@@ -16,7 +16,7 @@ from jaxrl.policy.memory.gated import GRU, LSTM, Gated
 from jaxrl.policy.memory.mingru import MinGRU
 from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.policy.model import Model, Weights
-from jaxrl.policy.normalize import OBS_EPSILON, OBS_LIMIT
+from jaxrl.policy.normalize import OBS_LIMIT, obs_factor
 from jaxrl.slots.spaces import shape_of, size_of
 
 
@@ -68,7 +68,7 @@ def _prepare(g: Graph, x: str, part: Input, moments: Moments | None) -> str:
     elif part.is_sequence:
         values = g.columns(x, 0, shape[-1] - 1, axis=2)
     if moments is not None:
-        scaled = g.op("Mul", g.op("Sub", values, moments.mean), 1 / np.sqrt(moments.variance + OBS_EPSILON))
+        scaled = g.op("Mul", g.op("Sub", values, moments.mean), np.asarray(obs_factor(moments, part.least_spread)))
         values = g.op("Clip", scaled, min=-OBS_LIMIT, max=OBS_LIMIT)
     elif part.space.dtype == np.uint8:
         values = g.op("Div", values, float(max(part.space.high.max(), 1)))

@@ -61,8 +61,7 @@ def _difference(ours: Tensors, theirs: Tensors, layout: ActionLayout) -> float:
 
 def _has_no_tie(outputs: Tensors, layout: ActionLayout) -> np.ndarray:
     is_clear = np.ones(len(outputs[MEMORY_OUT]), bool)
-    if layout.branches:
-        log_probs = layout.by_branch(outputs[LOG_PROBS], -np.inf, np)
+    for log_probs in layout.in_blocks(outputs[LOG_PROBS], -np.inf, np) if layout.branches else ():
         is_clear &= ((log_probs > log_probs.max(-1, keepdims=True) - _TIE).sum(-1) == 1).all(-1)
     if layout.continuous_size:  # an integer Box is rounded
         is_clear &= (np.abs(outputs[MEAN] % 1 - 0.5) > _TIE).all(-1)

@@ -60,7 +60,7 @@ class Remote:
     def listen(self, timeout: float, host: Host) -> None:
         """Take in one message. An exception in the worker is raised here."""
         try:
-            if not self._connection.poll(timeout + (0 if self._has_answered else _START_SECONDS)):
+            if not self._poll(timeout + (0 if self._has_answered else _START_SECONDS)):
                 raise WorkerLost(f"gave no answer for {timeout:g} s (env.worker_timeout)")
             data = self._connection.recv_bytes()
         except (EOFError, OSError):
@@ -91,6 +91,11 @@ class Remote:
         self._process.kill()
         self._process.join()
         self._connection.close()
+
+    def _poll(self, seconds: float) -> bool:
+        while True:
+            with suppress(InterruptedError):  # Windows, on Ctrl-C, which is no sign of a dead worker
+                return self._connection.poll(seconds)
 
     def _send(self, data: bytes) -> None:
         with suppress(OSError):  # that it is gone shows at the next `listen`

@@ -13,6 +13,7 @@ from jaxrl.envs.host.exchange import Exchange
 from jaxrl.envs.host.infos import LastInfo, numbers_in
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.optional_methods import ParamsHook, world_state
+from jaxrl.envs.host.precision import PrecisionWatch
 from jaxrl.envs.host.source import Agent, TickReport, World
 from jaxrl.envs.naming import group_of, pattern_group, team_of
 from jaxrl.envs.stagger import rest_after
@@ -65,6 +66,7 @@ class SlotTable:
         self._acting: list[tuple[Agent, Place]] = []
         self._groups: dict[str, SlotAllocator] = {}
         self._group_cache: dict[Any, tuple[str, Any]] = {}
+        self._precision: dict[str, PrecisionWatch] = {}
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
         self._outcome = exchange.tick.world
@@ -282,6 +284,10 @@ class SlotTable:
 
     def _read(self, agent: Agent, slots: SlotAllocator, obs: Any) -> dict[str, np.ndarray]:
         parts = self._guard(agent, read_parts, slots.group, obs, self._host.warn)
+        if self.index == 0:
+            if slots.group.name not in self._precision:
+                self._precision[slots.group.name] = PrecisionWatch(slots.group, self._host.warn)
+            self._precision[slots.group.name].see(obs, parts)
         for name in slots.group.sequences:
             if len(parts[name]) > slots.group.max_entities:
                 self._make_room(agent, entities=len(parts[name]))

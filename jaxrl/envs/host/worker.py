@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -20,8 +21,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from jaxrl.runtime.interrupts import OTHER_STOPS
+
 DONE = b""
 _PR_SET_PDEATHSIG = 1
+_GUARD = "trap '' HUP INT QUIT TERM USR1 USR2; read line; kill -s KILL 0"
+_guards: list[subprocess.Popen[bytes]] = []  # Python warns of one that is dropped while it runs
 
 
 def main(connection: Connection, recipe: bytes, shares: list[range], num_worlds: int, quiet: bool) -> None:
@@ -34,21 +39,26 @@ def main(connection: Connection, recipe: bytes, shares: list[range], num_worlds:
     try:
         worker.serve(shares, *pickle.loads(recipe))
     except Exception as error:
+        if isinstance(error.__context__, SystemExit):
+            raise error.__context__ from None  # as after a crash, the trainer starts another
         worker.report(error)
 
 
 def _tie_to_the_trainer() -> None:
     """Signals are for the trainer, which saves and then closes its workers. If it is killed, they follow."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    for number in (signal.SIGINT, signal.SIGTERM, *OTHER_STOPS):
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which a simulator started from here would inherit
     if sys.platform != "win32":
         os.setpgrp()  # so that such a simulator is spared the terminal's Ctrl-C, and is ended with its worker
+        # A worker that is killed cannot end what it has started, so a shell in its group waits for the trainer's end.
+        nowhere = subprocess.DEVNULL
+        _guards.append(subprocess.Popen(_GUARD, shell=True, stdin=parent.sentinel, stdout=nowhere, stderr=nowhere))
     if sys.platform == "linux":  # this holds even while the environment hangs in C
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def follow() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
         parent.join()
         os._exit(1)
 

@@ -7,7 +7,7 @@ later `receive`. With workers there are two lanes, so one can step while the pol
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -38,6 +38,7 @@ class HostWorlds(Worlds, ABC):
     def __init__(self, spec: WorldSpec, count: int, config: Config) -> None:
         self.spec, self.count, self._config = spec, count, config
         self.exchange: Any = None
+        self.check_room: Callable[[WorldSpec], None] = lambda spec: None  # a run's raises if it would not fit
         self._warned: set[str] = set()
         self._lessons: list[int] = ParamTable(config.env.params).last.tolist()
         self._restarts: list[float] = []
@@ -51,7 +52,8 @@ class HostWorlds(Worlds, ABC):
         warn(message, self._warned)
 
     def make_room(self, *needs: Need) -> None:
-        self._allocate(with_room(self.spec, needs, self._config))
+        self.check_room(spec := with_room(self.spec, needs, self._config))
+        self._allocate(spec)
 
     def set_lessons(self, lessons: list[int]) -> None:
         """Before `start`, or between rollouts."""

@@ -47,6 +47,7 @@ class Build:
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
             )
         except OSError as error:
             raise ConfigError(f"Cannot start {executable}: {error.strerror}. Was it built for this system?") from None

@@ -1,6 +1,5 @@
 """All the scenes of a run, stepped together."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -12,8 +11,8 @@ from jaxrl.config.validate import mistake_at
 from jaxrl.envs.unity.build import find_executable
 from jaxrl.envs.unity.channels import Statistics, parameter_frames
 from jaxrl.envs.unity.scene import BuildLost, Rows, Scene
-from jaxrl.envs.worlds import Abandoned
 from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.runtime import interrupts
 
 _GRACE_SECONDS = 0.5  # for a scene to answer, before the others go on without it
 
@@ -50,14 +49,13 @@ class Fleet:
     def gather(
         self,
         everyone: bool = False,
-        stop: threading.Event | None = None,
         allow_restart: Callable[[str, str], None] = _give_up,
     ) -> dict[Scene, Rows]:
         """The next message of each scene, or at least of one: with all its agents disabled, a scene is silent."""
         heard: dict[Scene, Rows] = {}
         while len(heard) < (len(self.scenes) if everyone else 1):
-            if stop and stop.is_set():
-                raise Abandoned
+            if interrupts.is_requested():
+                raise interrupts.Abandoned
             unheard = [scene for scene in self.scenes if scene not in heard]
             awaited = set(unheard) - self._late or set(unheard[:1])
             deadline = time.monotonic() + _GRACE_SECONDS

@@ -78,7 +78,7 @@ class UnityWorlds(HostWorlds):
                 )
 
     def receive(self, lane: int) -> list[int]:
-        heard = self._fleet.gather(stop=self.stop, allow_restart=self._allow_restart)
+        heard = self._fleet.gather(allow_restart=self._allow_restart)
         lost = []
         for scene in self._fleet.scenes:
             if scene.was_reset:

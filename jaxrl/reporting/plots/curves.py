@@ -14,9 +14,10 @@ from jaxrl.config.load import load_config, to_data
 from jaxrl.config.references import without_folder
 from jaxrl.config.values import flatten
 from jaxrl.errors import ConfigError, suggest, warn
-from jaxrl.reporting.metrics_log import read_metrics
+from jaxrl.reporting.metrics_file import read_metrics
 from jaxrl.reporting.plots.style import COLOURS, new_figure, plain, tidy
-from jaxrl.storage.run_folder import CONFIG_FILE, METRICS_FILE
+from jaxrl.storage.file_names import METRICS_FILE
+from jaxrl.storage.run_config import config_source
 
 Lines = list[dict[str, Any]]
 AXES = ("decisions", "env_steps", "wall_seconds", "update")
@@ -27,7 +28,7 @@ _NO_EFFECT = ("seed", "platform", "devices", "checkpoint.", "wandb.", "env.worke
 def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str) -> Figure:
     if x not in AXES:
         raise ConfigError(f"The x axis cannot be '{x}'. {suggest(x, AXES)}")
-    runs = {folder: lines for folder in run_dirs if (lines := _read(folder))}
+    runs = {folder: lines for folder in run_dirs if (lines := _read(folder, x))}
     if not runs:
         raise ConfigError("There is nothing to plot yet.")
     known = list(dict.fromkeys(key for lines in runs.values() for line in lines[::-1] for key in line))
@@ -62,7 +63,7 @@ def seed_sets(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
     sets: dict[str, list[Path]] = {}
     seen: set[tuple[str, int]] = set()
     for folder in run_dirs:
-        config = flatten(to_data(load_config(folder / CONFIG_FILE)))
+        config = flatten(to_data(load_config(config_source(folder))))
         seed, config = config["seed"], {key: value for key, value in config.items() if not key.startswith(_NO_EFFECT)}
         text = json.dumps(config, sort_keys=True)
         if (text, seed) in seen:  # what differs is not in the config, such as the world's code
@@ -79,19 +80,26 @@ def seed_sets(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
     return named
 
 
-def _read(folder: Path) -> Lines:
-    if not (folder / METRICS_FILE).is_file() or not (folder / CONFIG_FILE).is_file():
+def _read(folder: Path, x: str) -> Lines:
+    if not (folder / METRICS_FILE).is_file():
         raise ConfigError(f"{folder} is not a run folder.")
-    if not (lines := read_metrics(folder)):
+    every = [{key: value for key, value in line.items() if _is_figure(value)} for line in read_metrics(folder)]
+    if not every:
         warn(f"{folder} has not finished an update yet.", set())
+    if len(lines := [line for line in every if line.get(x) is not None]) < len(every):
+        warn(f"{folder / METRICS_FILE}: lines without '{x}' are left out ({len(every) - len(lines)}).", set())
     return lines
+
+
+def _is_figure(value: Any) -> bool:
+    return value is None or (isinstance(value, int | float) and abs(value) < 1e300)
 
 
 def _usual_metrics(runs: dict[Path, Lines]) -> list[str]:
     """What each run goes by, or what its lives earn if none of its episodes has ended."""
     metrics = []
     for folder, lines in runs.items():
-        metric = load_config(folder / CONFIG_FILE).best_by
+        metric = load_config(config_source(folder)).best_by
         metrics.append(metric if any(line.get(metric) is not None for line in lines) else "life_return")
     return list(dict.fromkeys(metrics))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from jaxrl.errors import printable
 from jaxrl.storage.whole_files import write_whole
 
 SUFFIXES = (".png", ".svg", ".pdf")
@@ -18,7 +19,7 @@ def new_figure(width: float, height: float) -> Figure:
 
 def plain(text: str) -> str:
     """A name stays text: matplotlib would take what stands between dollar signs for mathematics."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
 
 
 def tidy(axes: Any) -> None:

@@ -1,0 +1,62 @@
+"""What training will take in memory. The factors come from peaks that were measured on a CPU."""
+
+import math
+from typing import Any
+
+import jax
+from gymnasium import spaces
+
+from jaxrl.policy.encoders import Attention, Embedding
+from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, Input
+from jaxrl.policy.model import Model
+from jaxrl.rollout.trajectory import Decision
+from jaxrl.runtime.backend import backend
+from jaxrl.slots.spaces import choices_of
+from jaxrl.training.setup import Setup
+
+OWN_BYTES = 700_000_000  # of Python, JAX and its compiler, on the host
+_BOOKKEEPING_BYTES = 100  # flags, rewards, targets and indices, for each slot on each tick
+_WEIGHT_COPIES = 8  # gradients, Adam's moments, the best policy, and the copies being saved
+# Floats that a decision in a minibatch takes, with their gradients, for each...
+_HIDDEN_UNIT = 40
+_LOGIT = 7
+_FEATURE = 2
+_PIXEL, _PIXEL_WITHOUT_PATCHES = 9, 4  # of each channel
+_ENTITY = 9 * Attention.HEADS * Attention.HEAD_WIDTH
+
+
+def estimate_bytes(setup: Setup, num_worlds: int) -> int:
+    total, self_play = 0, setup.config.self_play
+    pool = self_play.pool_size + 1 if self_play.enabled else 0
+    for group in setup.groups.values():
+        model, ppo = group.model, group.ppo
+        slots = num_worlds * model.group.capacity
+        stored = jax.eval_shape(lambda model=model: Decision.zeros(model, ()).for_storing(model))
+        decision = _bytes(stored) + setup.collector.keeps_next_obs * _bytes(stored.obs)
+        minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), group.row_length)
+        total += slots * (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES)
+        total += 4 * ppo.epochs * slots * ppo.rollout_length // group.row_length  # each epoch's order of the rows
+        total += minibatch * (decision + 4 * _activations(model))
+        total += (_WEIGHT_COPIES + 3 * pool) * _bytes(model.weight_types())
+    return total
+
+
+def _activations(model: Model) -> int:
+    towers = 1 if model.config.critic == "shared" else 2
+    logits = sum(len(block) * max(block, default=0) for block in model.group.actions.blocks)
+    return _HIDDEN_UNIT * model.config.hidden + _LOGIT * logits + towers * sum(map(_to_encode, model.inputs.values()))
+
+
+def _to_encode(part: Input) -> int:
+    size = math.prod(part.prepared_shape)
+    if part.form == CNN:
+        return size * (_PIXEL_WITHOUT_PATCHES if backend().is_accelerator else _PIXEL)
+    if part.form == ATTENTION:
+        return part.prepared_shape[0] * _ENTITY + size * _FEATURE
+    if not isinstance(part.space, spaces.Box):
+        size = size * Embedding.WIDTH if part.form == EMBEDDING else int(choices_of(part.space)[0].sum())
+    return size * _FEATURE
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

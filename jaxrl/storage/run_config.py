@@ -1,0 +1,55 @@
+"""A run's `config.yaml`. The user may edit it, so it counts for more than the copy in each checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import yaml_text
+from jaxrl.config.load import ConfigSource, load_config, to_yaml
+from jaxrl.config.schema import Config
+from jaxrl.config.stored import as_stored
+from jaxrl.errors import ConfigError, warn
+from jaxrl.storage.checkpoints import find_damage, is_checkpoint, run_of, saved_in
+from jaxrl.storage.file_names import CONFIG_FILE, unused
+from jaxrl.storage.whole_files import write_whole
+
+_LAST_IN_VERSION_1 = "unity"
+_WARNED: set[str] = set()  # a command may read it several times
+
+
+def write_config(run_dir: Path, config: Config) -> None:
+    """A `config.yaml` that differs is the user's own, or the record of earlier settings: it is kept beside."""
+    path, text = run_dir / CONFIG_FILE, to_yaml(config).encode()
+    if path.exists() and path.read_bytes() != text:
+        write_whole(unused(path, ".{}.yaml"), path.read_bytes())
+    write_whole(path, text)
+
+
+def stored_config(folder: Path) -> Config:
+    return as_stored(load_config(config_source(folder)))
+
+
+def config_source(folder: Path) -> ConfigSource:
+    """Of a run, or of a checkpoint's run. A checkpoint's copy makes up for what the file has lost."""
+    run_dir, checkpoints = (run_of(folder), [folder]) if is_checkpoint(folder) else (folder, saved_in(folder))
+    path = run_dir / CONFIG_FILE
+    text = yaml_text.read_text(path).strip("\0 \r\n") if path.is_file() else ""
+    own = next((one / CONFIG_FILE for one in reversed(checkpoints) if not find_damage(one, CONFIG_FILE)), None)
+    problem = "is cut short" if text else "is empty" if path.is_file() else "is missing"
+    if own is None:
+        if _LAST_IN_VERSION_1 not in _sections(text, path):
+            raise ConfigError(f"{path} {problem}. Restore it, or resume the run with a config that you give.")
+        return path
+    whole = yaml_text.read_text(own).strip()
+    if text != whole and whole.startswith(text):
+        warn(f"{path} {problem}, so {own} stands in for it.", _WARNED)
+        return own
+    saved, given = _sections(whole, own), _sections(text, path)
+    if lacking := [name for name in saved if name not in given]:
+        warn(f"{path} lacks {', '.join(lacking)}, so {own} supplies the rest.", _WARNED)
+        return saved | given
+    return path
+
+
+def _sections(text: str, path: Path) -> dict[str, Any]:
+    data = yaml_text.parse(text, str(path))[0]
+    return data if isinstance(data, dict) else {}

@@ -1,0 +1,105 @@
+"""Signals, exits, damaged files and full disks, at seeded random moments. No line of metrics is lost or doubled."""
+
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from jaxrl.cli import main
+from jaxrl.storage.checkpoints import find_damage, saved_in
+from tests.support.runs import TINY, cue, logged_updates, saved_update, stored_arrays, without_clocks, words
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits another process's files")
+_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT]
+_ROUNDS_A_RUN = 5
+
+
+def train_quietly(arguments, folder, errors):
+    os.chdir(folder)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(errors.fileno(), 2)  # a pipe, which no limit on files touches
+    main(["train", *arguments, "--run-dir", "run", "--resume"])
+
+
+def whole_lines(pattern="metrics.jsonl"):
+    lines = (line for path in Path("run").glob(pattern) for line in path.read_bytes().splitlines(keepends=True))
+    return {line for line in lines if line.endswith(b"\n")}
+
+
+def disturbed_round(rng, settings, is_python):
+    """Returns how it ended, its exit status, and what it said."""
+    ending = rng.choice(["signal", "signal", "kill", "full disk", *["exit"] * is_python])
+    if is_python:
+        settings = [*settings, f"env.kwargs.mode={'exits' if ending == 'exit' else 'plain'}"]
+        settings.append(f"env.kwargs.at={rng.randrange(14, 90)}")
+    context, before = multiprocessing.get_context("forkserver"), whole_lines()
+    context.set_forkserver_preload(["jaxrl.commands.train"])
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=train_quietly, args=([*settings, "total_steps=1B"], Path.cwd(), writer))
+    process.start()
+    writer.close()
+    is_early = ending == "kill" and rng.random() < 0.3  # while it starts, and takes back its files
+    deadline = time.monotonic() + (rng.uniform(0, 4) if is_early else 240)
+    while process.is_alive() and not whole_lines() - before and time.monotonic() < deadline:
+        time.sleep(0.005)
+    time.sleep(rng.uniform(0, 0.15))
+    if ending == "full disk":
+        room = rng.randrange(Path("run/metrics.jsonl").stat().st_size + 5000)
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (room, room))
+    elif ending != "exit":
+        os.kill(process.pid, signal.SIGKILL if ending == "kill" else rng.choice(_SIGNALS))
+    process.join(120)
+    process.kill()
+    return ending, process.exitcode, os.read(reader.fileno(), 1 << 16).decode()
+
+
+def damage(rng):
+    whole = [path for path in saved_in(Path("run")) if not find_damage(path)]
+    files = [Path("run/config.yaml")] * bool(whole) + sorted(whole[-1].iterdir() if whole[1:] else [])
+    if (path := rng.choice([*files, None, None])) is None:
+        with suppress(FileNotFoundError), Path("run/metrics.jsonl").open("ab") as file:
+            file.write(rng.choice([b'{"update": 1, "deci', bytes(50), b""]))
+    elif path.exists():
+        path.unlink() if rng.random() < 0.3 else os.truncate(path, rng.randrange(path.stat().st_size + 1))
+
+
+def live_through(seed):
+    rng, is_python, ever = random.Random(seed), seed % 2, set()
+    config = (cue() if is_python else TINY) | {"checkpoint": {"every_seconds": rng.choice([0, 0.03, 1e6])}}
+    for _ in range(_ROUNDS_A_RUN):
+        gives_config = not saved_in(Path("run")) or rng.random() < 0.3
+        ending, status, said = disturbed_round(rng, words(config) if gives_config else [], is_python)
+        assert status == (-signal.SIGKILL if ending == "kill" else 1) and "Traceback" not in said, (ending, said)
+        if ending in ("signal", "exit"):
+            assert logged_updates("run") == list(range(1, saved_update("run") + 1)), (ending, said)
+        assert ever <= whole_lines("metrics*.jsonl"), (ending, said)
+        ever |= whole_lines()
+        damage(rng)
+    updates = saved_update("run") + 2 if saved_in(Path("run")) else 2
+    total = updates * config["env"]["num_envs"] * config["ppo"]["rollout_length"]
+    run = jaxrl.train(config, run_dir="run", resume=True, total_steps=total)
+    assert logged_updates("run") == list(range(1, updates + 1)) and ever <= whole_lines("metrics*.jsonl")
+    if not is_python:
+        calm = jaxrl.train(config, run_dir="calm", total_steps=total)
+        assert without_clocks(run.metrics) == without_clocks(calm.metrics)
+        assert all((array == stored_arrays("calm")[name]).all() for name, array in stored_arrays("run").items())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [0, 1])
+def test_ten_rounds(seed):
+    live_through(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2, 2 + 200 // _ROUNDS_A_RUN))
+def test_two_hundred_rounds(seed):
+    live_through(seed)
