@@ -1,5 +1,6 @@
 """The command line. It only parses, calls the Python API, and turns failures into exit statuses."""
 
+import errno
 import json
 import os
 import sys
@@ -204,9 +205,11 @@ def main(arguments: list[str] | None = None) -> None:
     except JaxrlError as error:
         _fail(f"Error: {printable(str(error), lines=True)}", error.exit_status)
     except Exception as error:
-        if not is_from_users_code(error):
-            raise
-        _fail(users_traceback(error).rstrip("\n"), 1)
+        if is_from_users_code(error):
+            _fail(users_traceback(error).rstrip("\n"), 1)
+        if isinstance(error, OSError) and error.errno in (errno.ENAMETOOLONG, errno.EACCES, errno.ELOOP):
+            _fail(f"Error: {error.strerror}: {printable(str(error.filename))}", ConfigError.exit_status)
+        raise
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -70,7 +70,7 @@ def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> 
     elif not is_zero_sum and seen["decisions"] and not seen["reward_total"] and not seen["life_return"]:
         say("Note: random play found no reward. If the world gives none, there is nothing to learn from.")
     needed = estimate_bytes(setup, count)
-    say(f"Training needs about {needed / 1e6:,.0f} MB, beside about {OWN_BYTES / 1e6:.0f} of JAX's own.")
+    say(f"Training needs about {max(needed / 1e6, 1):,.0f} MB, beside about {OWN_BYTES / 1e6:.0f} of JAX's own.")
     return seen
 
 

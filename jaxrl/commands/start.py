@@ -33,6 +33,7 @@ from jaxrl.storage import run_folder
 from jaxrl.storage.checkpoint_writer import set_aside_after
 from jaxrl.storage.checkpoints import Checkpoint, is_checkpoint, open_given, run_of, saved_in, without_checkpoints
 from jaxrl.storage.file_names import CONFIG_FILE
+from jaxrl.storage.meta import checked
 from jaxrl.storage.policies import stored_spaces
 from jaxrl.storage.run_config import config_source, stored_config
 from jaxrl.training.resume import restore
@@ -103,7 +104,7 @@ def opened(
 
 def last_checkpoint(folder: Path, named: Path | None = None) -> Checkpoint | None:
     with cluster.together():
-        checkpoint = open_given(named or folder) if named or saved_in(folder) else None
+        checkpoint = checked(open_given(named or folder)) if named or saved_in(folder) else None
     cluster.refuse_differences("checkpoints", {"the newest": checkpoint and checkpoint.path.name})
     return checkpoint
 

@@ -9,7 +9,7 @@ from jaxrl.config import yaml_text
 from jaxrl.config.lessons import Lesson
 from jaxrl.config.mlagents.read import read_mlagents
 from jaxrl.config.mlagents.translate import notes, translate, translate_origins
-from jaxrl.config.references import pin, relocate
+from jaxrl.config.references import find, pin, relocate
 from jaxrl.config.schema import Config
 from jaxrl.config.section import Section
 from jaxrl.config.unity import pin_build
@@ -139,8 +139,7 @@ def _with_moved_world(data: Any, folders: list[Path]) -> Any:
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
     """Make the files that `env.id`, `env.wrappers`, `network` and `init_from` name absolute."""
     if path == ("init_from",) and isinstance(value, str | os.PathLike):
-        found = (folder / Path(value).expanduser() for folder in folders)
-        return str(next((candidate.resolve() for candidate in found if candidate.exists()), value))
+        return str(find(value, folders, Path.exists) or value)
     if path == ("env", "wrappers"):
         return renamed(value, lambda name: pin(name, folders))
     if isinstance(value, Mapping) and path != ("env", "kwargs"):

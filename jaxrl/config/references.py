@@ -3,9 +3,11 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,8 +18,16 @@ from jaxrl.errors import ConfigError, suggest, users_code
 def pin(reference: Any, folders: Iterable[Path]) -> Any:
     """Make a file's path absolute, from the first of `folders` that has it, so that a run opens from anywhere."""
     file, _, name = str(reference).rpartition(":")
-    paths = (folder / Path(file).expanduser() for folder in folders) if file.endswith(".py") else ()
-    return next((f"{path.resolve()}:{name}" for path in paths if path.is_file()), reference)
+    path = find(file, folders, Path.is_file) if file.endswith(".py") else None
+    return f"{path}:{name}" if path else reference
+
+
+def find(name: str | os.PathLike[str], folders: Iterable[Path], test: Callable[[Path], bool]) -> Path | None:
+    for folder in folders:
+        with suppress(OSError, RuntimeError):  # a name that is too long, or the home of nobody
+            if test(path := folder / Path(name).expanduser()):
+                return path.resolve()
+    return None
 
 
 def without_folder(reference: str) -> str:
@@ -27,7 +37,11 @@ def without_folder(reference: str) -> str:
 
 def relocate(reference: str, folders: Iterable[Path]) -> str:
     """If the file is no longer where it was, one of the same name in `folders`."""
-    return reference if Path(reference.rpartition(":")[0]).is_file() else pin(without_folder(reference), folders)
+    return (
+        reference
+        if find(reference.rpartition(":")[0], [Path()], Path.is_file)
+        else pin(without_folder(reference), folders)
+    )
 
 
 def resolve(reference: str, other_prefixes: Iterable[str] = ()) -> Any:

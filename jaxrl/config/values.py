@@ -14,7 +14,7 @@ _SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip())):
+    if isinstance(value, str) and len(value) < 1000 and (match := _NUMBER.fullmatch(value.strip())):
         exact = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2]]
         return int(exact) if exact == exact.to_integral_value() else float(exact)
     return value

@@ -49,7 +49,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of 1 MB for a config.")
     # UTF-8, -16 or -32, with or without a BOM; or else what older Windows editors save.
-    return UnicodeDammit(data, [json.detect_encoding(data), "cp1252"]).unicode_markup or ""
+    return (data and UnicodeDammit(data, [json.detect_encoding(data), "cp1252"]).unicode_markup) or ""
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:

@@ -4,7 +4,8 @@ A nested observation becomes `{"obs.position": ..., "obs.items.0": ...}`, and a 
 Parts are matched by key and ordered by name, so the order of a dict's keys never matters.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,7 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             return spaces.Sequence(space_from_json(data["space"]), stack=data["stack"])
         case "Box" | "PaddedEntities":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
+            _check_size(shape)
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
             return (spaces.Box if data["type"] == "Box" else PaddedEntities)(low, high, shape, dtype.type)
         case "Discrete":
@@ -133,7 +135,14 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             return spaces.Discrete(data["n"], start=data["start"], **options)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["dtype"], start=data["start"])
+    _check_size(np.ravel(data["n"]).tolist())
     return spaces.MultiBinary(data["n"])
+
+
+def _check_size(shape: Sequence[int]) -> None:
+    """A few bytes of JSON must not ask for all memory."""
+    if not all(isinstance(side, int) for side in shape) or math.prod(shape) > 2**27:
+        raise ValueError(f"the shape {shape} is not one of at most 2**27 numbers")
 
 
 def _bound_to_json(bound: np.ndarray) -> list[Any]:

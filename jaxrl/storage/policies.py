@@ -17,6 +17,7 @@ from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.spaces import space_from_json, space_to_json
 from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage.checkpoints import Checkpoint, open_given
+from jaxrl.storage.meta import checked
 from jaxrl.storage.state_dict import StateDict, from_state_dict
 
 LATEST, BEST = "policy", "best"  # the checkpoint's items
@@ -26,7 +27,7 @@ _MOST_WEIGHT, _MOST_LOG_STD = 100, 20
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, StateDict]:
     """A checkpoint, or a run's newest, with its weights read at once: a run that is still going will prune it."""
     while True:
-        checkpoint = open_given(Path(run_dir).expanduser())
+        checkpoint = checked(open_given(Path(run_dir).expanduser()))
         try:
             arrays = checkpoint.read(BEST if best else LATEST)
             break
@@ -66,7 +67,7 @@ def stored_network(description: Mapping[str, Any]) -> NetworkConfig:
     try:
         return NetworkConfig(**NETWORK_BEFORE | description["network"])
     except ValidationError as error:
-        key = error.errors()[0]["loc"][0]
+        key = ".".join(map(str, error.errors()[0]["loc"][:1]))
         raise ConfigError(f"This policy's network.{key} comes from a newer jaxrl. Upgrade jaxrl.") from None
 
 

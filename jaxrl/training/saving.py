@@ -16,6 +16,7 @@ from jaxrl.runtime import cluster
 from jaxrl.storage.checkpoint_writer import CheckpointWriter, Contents, newest_sound, set_aside_after
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.file_names import CONFIG_FILE
+from jaxrl.storage.meta import checked
 from jaxrl.storage.policies import BEST, LATEST, describe, is_sound, stored_spaces
 from jaxrl.storage.state_dict import to_state_dict
 from jaxrl.storage.stored_names import to_meta
@@ -120,7 +121,7 @@ def _check_opens(setup: Setup, contents: Contents, checkpoint: Checkpoint) -> No
         for name, array in arrays.items():
             if name not in read or (read[name].dtype, read[name].tobytes()) != (array.dtype, array.tobytes()):
                 raise ConfigError(f"This run cannot be saved: {name} comes back changed from a checkpoint.")
-    for name, spaces in stored_spaces(checkpoint).items():
+    for name, spaces in stored_spaces(checked(checkpoint)).items():
         group = setup.models[name].group
         if spaces != (group.observation_space, group.action_space):
             raise ConfigError(f"This run cannot be saved: the spaces of '{name}' come back as {spaces}.")

@@ -73,7 +73,7 @@ def test_an_endless_task_is_refused(capsys, arguments, named):
 
 def test_control_codes_in_a_name_are_spelt_out(capsys):
     config = cue() | {"env": {"id": cue()["env"]["id"].replace("Cue", "Crowd"), "num_envs": 2}, "total_steps": 26}
-    settings = [*words(config), r'env.kwargs.name="red\e[2J\nteam"']
+    settings = [*words(config), r'groups={"red\e[2J\nteam": {agents: ["*"]}}']
     results = [run_cli(capsys, "check", *settings), run_cli(capsys, "train", *settings, "--run-dir", "run")]
     results.append(run_cli(capsys, "plot", "run", "--timeline", "--ticks", 4, "-o", "a.svg"))
     assert all(result.status == 0 and "\x1b" not in result.out + result.err for result in results)

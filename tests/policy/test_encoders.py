@@ -16,7 +16,7 @@ from jaxrl.rollout.trajectory import Decision
 from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.policies import check_fits, describe, rebuild
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, SMALL, assert_refused, examples, run_cli
 
 
 def model_for(space, **network):
@@ -102,3 +102,20 @@ def test_a_stored_policy_finds_its_encoder_after_a_move():
     moved = rebuild("agent", stored, [Path("new")])
     check_fits(Checkpoint(Path("new/checkpoints/1"), {"groups": {"agent": stored}}), {"agent": moved})
     assert moved.config.encoders["obs"].endswith("new/mine.py:Lidar")
+
+
+@pytest.mark.long
+def test_an_opponent_brings_no_code_of_its_own(capsys):
+    (code,) = examples("docs/encoders.md")
+    sizes = SMALL | {"total_steps": 1, "env": {"id": "arena", "num_envs": 2, "kwargs": {"teams": 2}}}
+    for name in ("mine", "theirs"):
+        Path(f"{name}.py").write_text(f"{code}\nopen('{name}.imported', 'w').close()")
+        jaxrl.train(sizes, run_dir=name, **{"network.encoders.obs": f"{name}.py:Lidar"})
+    Path("theirs.imported").unlink()
+    Path("theirs.py").rename(Path("theirs/theirs.py"))  # so that it would be imported anew
+
+    for command in (["eval", "mine"], ["play", "mine", "-o", "a.gif"]):
+        assert_refused(run_cli(capsys, *command, "--against", "theirs"), "theirs.py:Lidar", "--trust-code")
+    assert not Path("theirs.imported").exists()
+    short = ["eval", "mine", "--episodes", 2, "env.max_episode_ticks=3", "--against"]
+    assert run_cli(capsys, *short, "mine").status == run_cli(capsys, *short, "theirs", "--trust-code").status == 0

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.config.load import load_config
+from jaxrl.config.load import load_config, to_data
 from jaxrl.storage.checkpoint_writer import CheckpointWriter, Contents
 from jaxrl.storage.checkpoints import open_latest, saved_in
 from jaxrl.storage.run_config import stored_config
@@ -85,23 +85,23 @@ def test_a_checkpoint_is_four_files_that_open_anywhere(finished_run):
 
 def test_a_config_that_is_missing_or_cut_anywhere_is_made_up_for(run_copy, capsys):
     path = run_copy / "config.yaml"
-    whole, config = path.read_bytes(), load_config(path)
+    whole, config = path.read_bytes(), to_data(stored_config(run_copy))
     for end in range(0, len(whole), 97):
         path.write_bytes(whole[:end])
-        assert stored_config(run_copy) == config
+        assert to_data(stored_config(run_copy)) == config
     path.unlink()
     result = run_cli(capsys, "train", "--run-dir", run_copy, "--resume")
     assert result.status == 0 and "config.yaml is missing" in result.err and path.read_bytes() == whole
     path.write_bytes(whole.replace(b"seed: 0", b"seed: 5").partition(b"network:")[0])
-    assert stored_config(run_copy) == config.model_copy(update={"seed": 5})
+    assert to_data(stored_config(run_copy)) == config | {"seed": 5}
 
 
 @pytest.mark.parametrize("end", [0, 300])
 def test_version_1_has_no_copy_of_its_config_and_names_the_file(capsys, end):
     shutil.unpack_archive(ROOT / "tests/fixtures/version_1/run.zip", "run")
     os.truncate("run/config.yaml", end)
-    assert_refused(run_cli(capsys, "train", "--run-dir", "run", "--resume"), "config.yaml is")
-    assert_refused(run_cli(capsys, "eval", "run"), "config.yaml is")
+    assert_refused(run_cli(capsys, "train", "--run-dir", "run", "--resume"), "config.yaml")
+    assert_refused(run_cli(capsys, "eval", "run"), "config.yaml")
 
 
 def test_a_policy_that_is_not_finite_is_refused(run_copy, capsys):
@@ -121,7 +121,7 @@ def test_the_best_score_is_kept_only_while_it_compares(run_copy, change, is_kept
 @pytest.mark.parametrize(("folder", "named"), [("gs://bucket/run", "URL"), ("x" * 300, "too long")])
 def test_a_folder_that_cannot_be_is_refused_at_once(capsys, folder, named):
     for command in (["train", "--run-dir", folder], ["train", "--resume", "--run-dir", folder], ["eval", folder]):
-        assert_refused(run_cli(capsys, *command), *[named] * (command[0] == "train"))
+        assert_refused(run_cli(capsys, *command), named if command[0] == "train" else folder[:3])
     assert not list(Path().iterdir())
 
 

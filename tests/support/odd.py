@@ -82,8 +82,8 @@ class Blank(gym.Env):
 class Crowd:
     """From tick `at` on, agents are born in droves, and none ever leaves."""
 
-    def __init__(self, name="agent", at=10**9, size=2):
-        self.name, self.at, self.obs = name, at, np.zeros(size, np.float32)
+    def __init__(self, at=10**9, size=2):
+        self.at, self.obs = at, np.zeros(size, np.float32)
         self.spaces = spaces.Box(0, 1, (size,)), spaces.Discrete(3)
 
     def observation_space(self, agent):
@@ -93,11 +93,11 @@ class Crowd:
         return self.spaces[1]
 
     def reset(self, seed=None, options=None):
-        self.agents, self.tick = [f"{self.name}_0"], 0
+        self.agents, self.tick = [0], 0
         return dict.fromkeys(self.agents, self.obs), {}
 
     def step(self, actions):
         self.tick += 1
         if self.tick >= self.at:
-            self.agents = [f"{self.name}_{number}" for number in range(len(self.agents) + 100_000)]
+            self.agents = list(range(len(self.agents) + 100_000))
         return dict.fromkeys(self.agents, self.obs), dict.fromkeys(actions, 1.0), {}, {}, {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.slots.single import without_envelope
-from jaxrl.slots.spaces import split
+from jaxrl.slots.spaces import split, stored_dtype
 from jaxrl.slots.spec import GroupSpec
 
 _SAMPLES = 50
@@ -19,37 +19,30 @@ _LOST = (
 
 
 class PrecisionWatch:
-    """Looks at the first observations of one group, as they were sent."""
+    """Looks at a world's first observations, as they were sent."""
 
-    def __init__(self, group: GroupSpec, warn: Callable[[str], None]) -> None:
-        self._space, self._lists, self._warn, self._seen = group.observation_space, group.sequences, warn, 0
-        self._ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn, self._seen = warn, 0
+        self._ranges: dict[tuple[str, str], tuple[np.ndarray, np.ndarray]] = {}  # by group and part
 
-    def see(self, obs: Any, parts: dict[str, np.ndarray]) -> None:
-        """`parts` is how `obs` is stored."""
+    def see(self, group: GroupSpec, obs: Any) -> bool:
+        """Returns whether it wants more. `obs` has been read without fault."""
+        sent = split(group.observation_space, without_envelope(group.observation_space, obs), "obs")
+        for name, space in group.actor_inputs.items():
+            if name not in group.sequences and stored_dtype(space) == np.float32:
+                values = np.array(sent[name], np.float64).ravel()
+                low, high = self._ranges.get((group.name, name), (values, values))
+                self._ranges[group.name, name] = np.minimum(low, values), np.maximum(high, values)
         self._seen += 1
-        if self._seen > _SAMPLES:
-            return
-        for name, value in split(self._space, without_envelope(self._space, obs), "obs").items():
-            if (
-                name in parts
-                and name not in self._lists
-                and parts[name].dtype == np.float32
-                and _is_wider(value, parts[name])
-            ):
-                sent = np.asarray(value, np.float64).ravel()
-                low, high = self._ranges.get(name, (sent, sent))
-                self._ranges[name] = np.minimum(low, sent), np.maximum(high, sent)
         if self._seen == _SAMPLES:
             self._report()
+        return self._seen < _SAMPLES
 
     def _report(self) -> None:
-        for name, (low, high) in self._ranges.items():
-            step = np.abs(high) * np.finfo(np.float32).eps
-            for index in np.flatnonzero((high - low > _LEAST_RANGE) & (high - low < _LEVELS * step))[:1]:
-                self._warn(_LOST.format(field=f"{name}[{index}]", range=high[index] - low[index], centre=high[index]))
-
-
-def _is_wider(value: Any, part: np.ndarray) -> bool:
-    sent = np.asarray(value)
-    return sent.dtype.kind in "fiu" and sent.size == part.size and not np.can_cast(sent.dtype, np.float32)
+        for (_, name), (low, high) in self._ranges.items():
+            with np.errstate(all="ignore"):  # what is not finite is refused elsewhere
+                spread = high - low
+                is_lost = (spread > _LEAST_RANGE) & (spread < _LEVELS * np.abs(high) * np.finfo(np.float32).eps)
+                is_lost &= (high.astype(np.float32) != high) | (low.astype(np.float32) != low)
+            for index in np.flatnonzero(is_lost)[:1]:
+                self._warn(_LOST.format(field=f"{name}[{index}]", range=spread[index], centre=high[index]))

@@ -66,7 +66,7 @@ class SlotTable:
         self._acting: list[tuple[Agent, Place]] = []
         self._groups: dict[str, SlotAllocator] = {}
         self._group_cache: dict[Any, tuple[str, Any]] = {}
-        self._precision: dict[str, PrecisionWatch] = {}
+        self._precision = PrecisionWatch(host.warn) if index == 0 else None
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
         self._outcome = exchange.tick.world
@@ -232,6 +232,8 @@ class SlotTable:
             else:
                 parts = self._read(agent, slots, obs)  # first: it may move the arrays
                 slots.write(slots.obs, slot, parts)
+            if self._precision and not self._precision.see(slots.group, obs):
+                self._precision = None
             if mask is not None or slots.has_masks:
                 self._guard(agent, slots.write_mask, slot, mask)
             slots.presence.acting[slot] = True
@@ -284,10 +286,6 @@ class SlotTable:
 
     def _read(self, agent: Agent, slots: SlotAllocator, obs: Any) -> dict[str, np.ndarray]:
         parts = self._guard(agent, read_parts, slots.group, obs, self._host.warn)
-        if self.index == 0:
-            if slots.group.name not in self._precision:
-                self._precision[slots.group.name] = PrecisionWatch(slots.group, self._host.warn)
-            self._precision[slots.group.name].see(obs, parts)
         for name in slots.group.sequences:
             if len(parts[name]) > slots.group.max_entities:
                 self._make_room(agent, entities=len(parts[name]))
