@@ -41,7 +41,7 @@ def plan(folder: Path, seeds: int | None, grid: Grid | None) -> tuple[int, dict[
     before = _read_plan(folder / GRID_FILE)
     seeds = before.get("seeds", _DEFAULT_SEEDS) if seeds is None else seeds
     if not isinstance(seeds, int) or not 1 <= seeds <= _MOST_SEEDS:
-        raise ConfigError(f"seeds is how many to run, from 1 to {_MOST_SEEDS:,}, and not {seeds!r}.")
+        raise ConfigError(f"seeds is how many to run, at least 1 and at most {_MOST_SEEDS:,}, and not {seeds!r}.")
     given = before.get("grid", {}) if grid is None else flatten(grid)
     return seeds, {key: _values(key, values) for key, values in given.items()}
 
