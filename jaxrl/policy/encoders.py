@@ -16,14 +16,13 @@ from gymnasium import spaces
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, users_code
 from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, MLP, Input
-from jaxrl.policy.layers import Table, dense, digits
+from jaxrl.policy.layers import ModuleList, Table, dense, digits
 from jaxrl.policy.users_modules import users_module
 from jaxrl.runtime.backend import backend
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
 
 Shape = tuple[int, ...]
-_List = getattr(nnx, "List", list)  # Flax 0.11, which is Colab's, has none and takes a plain one
 
 
 class Flat(nnx.Module):
@@ -115,7 +114,7 @@ class Cnn(nnx.Module):
             stride = 1 if max(shape[:2]) <= 12 else 4 if min(shape[:2]) >= 64 and not layers else 2
             layers.append(Convolution(shape, stride, 32 if layers else 16, rngs))
             shape = layers[-1].shape
-        self.layers, self.size = _List(layers), math.prod(shape)
+        self.layers, self.size = ModuleList(layers), math.prod(shape)
 
     def __call__(self, image: jax.Array) -> jax.Array:
         for layer in self.layers:
@@ -165,9 +164,9 @@ class Encoder(nnx.Module):
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         samples = {name: _sample(part) for name, part in inputs.items()}
         self.ranks = tuple((name, sample.ndim - 1) for name, sample in samples.items())
-        self.parts = _List([_build(inputs[name], sample, rngs) for name, sample in samples.items()])
+        self.parts = ModuleList([_build(inputs[name], sample, rngs) for name, sample in samples.items()])
         widths = [sum(part.size for part in self.parts)] + [config.hidden] * config.layers
-        self.layers = _List([dense(width, config.hidden, rngs) for width in widths[:-1]])
+        self.layers = ModuleList([dense(width, config.hidden, rngs) for width in widths[:-1]])
         self.size = widths[-1]
 
     def __call__(self, obs: Obs) -> jax.Array:

@@ -13,6 +13,8 @@ from flax import nnx
 
 from jaxrl.runtime.backend import backend
 
+ModuleList = getattr(nnx, "List", list)  # Flax 0.11, which is Colab's, has none and takes a plain one
+
 
 class HiddenMatrix(nnx.Param):
     """`network.precision` applies to these alone: outputs need their digits, and a user's module chooses for itself."""

@@ -47,6 +47,10 @@ class Cue(gym.Env):
             time.sleep(600) if trouble == "hangs" else _deadlock()
         return self._look(), reward, self.tick == 10, False, {}
 
+    def close(self):
+        if hasattr(self, "simulator"):
+            self.simulator.kill()
+
     def render(self):
         return np.zeros((8, 8, 3), np.uint8)
 

@@ -24,8 +24,8 @@ _ROUNDS_A_RUN = 5
 
 def train_quietly(arguments, folder, errors):
     os.chdir(folder)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(errors.fileno(), 2)  # a pipe, which no limit on files touches
+    sys.stdout, sys.stderr = Path(os.devnull).open("w"), os.fdopen(2, "w", buffering=1)  # noqa: SIM115
     main(["train", *arguments, "--run-dir", "run", "--resume"])
 
 

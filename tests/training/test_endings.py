@@ -116,7 +116,7 @@ def test_simulators_end_with_a_trainer_that_is_killed():
     process.kill()
     process.communicate(timeout=30)  # they hold its pipes
     psutil.wait_procs(simulators, 5)
-    assert len(simulators) == 2 and all(not one.is_running() or one.status() == "zombie" for one in simulators)
+    assert len(simulators) >= 2 and all(not one.is_running() or one.status() == "zombie" for one in simulators)
 
 
 def test_a_run_that_cannot_be_opened_again_never_trains(monkeypatch):

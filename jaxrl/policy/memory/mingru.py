@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrl.arrays.recurrence import linear_recurrence
-from jaxrl.policy.layers import Dense, dense
+from jaxrl.policy.layers import Dense, ModuleList, dense
 from jaxrl.policy.memory.base import Memory, Recalled
 
 
@@ -21,7 +21,7 @@ class MinGRU(Memory):
     def __init__(self, inputs: int, width: int, layers: int, rngs: nnx.Rngs) -> None:
         self.width, self.size = width, layers * width
         self.project = None if inputs == width else dense(inputs, width, rngs, gain=1.0)
-        self.layers = nnx.List([dense(width, 3 * width, rngs, gain=1.0) for _ in range(layers)])
+        self.layers = ModuleList([dense(width, 3 * width, rngs, gain=1.0) for _ in range(layers)])
 
     def step(self, state: jax.Array, inputs: jax.Array) -> Recalled:
         x, states = self._fitted(inputs), []
