@@ -183,9 +183,10 @@ def how_to_go_on(command: str, request: Request, **objects: object) -> str:
 
 def _own_config(folder: Path, is_bare: bool) -> ConfigSource:
     """For a resume that gives none. `is_bare` says that it gives nothing but the folder."""
-    if is_checkpoint(folder) or run_folder.holds_run(folder):
+    has_config = (folder / CONFIG_FILE).is_file()
+    if is_checkpoint(folder) or saved_in(folder) or (run_folder.holds_run(folder) and (has_config or is_bare)):
         return config_source(folder.absolute())
-    if (folder / CONFIG_FILE).is_file():
+    if has_config:
         return folder.absolute() / CONFIG_FILE
     if is_bare:
         run_folder.refuse_a_slip(folder)

@@ -1,5 +1,6 @@
 """A run's `config.yaml`. The user may edit it, so it counts for more than the copy in each checkpoint."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,20 @@ def config_source(folder: Path) -> ConfigSource:
     if text != whole and whole.startswith(text):
         warn(f"{path} {problem}, so {own} stands in for it.", _WARNED)
         return own
-    saved, given = _sections(whole, own), _sections(text, path)
+    saved = _sections(whole, own)
+    given = _sections(_without_torn_end(text, list(saved)), path)
     if lacking := [name for name in saved if name not in given]:
         warn(f"{path} lacks {', '.join(lacking)}, so {own} supplies the rest.", _WARNED)
         return saved | given
     return path
+
+
+def _without_torn_end(text: str, sections: list[str]) -> str:
+    """A file that follows `sections` up to a point, and stops, may have lost a part of the last one that it has."""
+    heads = list(re.finditer(r"^\w+", text, re.MULTILINE))
+    follows = all(name.startswith(head[0]) for name, head in zip(sections, heads, strict=False))
+    is_torn = len(heads) < len(sections) or re.search(r"\n *\w+\Z", text)
+    return text[: heads[-1].start()] if follows and is_torn and len(heads) > sections.index("env") else text
 
 
 def _sections(text: str, path: Path) -> dict[str, Any]:

@@ -92,8 +92,9 @@ def test_a_config_that_is_missing_or_cut_anywhere_is_made_up_for(run_copy, capsy
     path.unlink()
     result = run_cli(capsys, "train", "--run-dir", run_copy, "--resume")
     assert result.status == 0 and "config.yaml is missing" in result.err and path.read_bytes() == whole
-    path.write_bytes(whole.replace(b"seed: 0", b"seed: 5").partition(b"network:")[0])
-    assert to_data(stored_config(run_copy)) == config | {"seed": 5}
+    for end in range(whole.index(b"env:") + 1, whole.index(b"unity:"), 41):
+        path.write_bytes(whole.replace(b"seed: 0", b"seed: 5")[:end])
+        assert to_data(stored_config(run_copy)) == config | {"seed": 5}
 
 
 @pytest.mark.parametrize("end", [0, 300])

@@ -51,7 +51,9 @@ def disturbed_round(rng, settings, is_python):
     while process.is_alive() and not whole_lines() - before and time.monotonic() < deadline:
         time.sleep(0.005)
     time.sleep(rng.uniform(0, 0.15))
-    if ending == "full disk":
+    if not process.is_alive() and ending != "exit":
+        ending = "by itself"
+    elif ending == "full disk":
         room = rng.randrange(Path("run/metrics.jsonl").stat().st_size + 5000)
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (room, room))
     elif ending != "exit":
@@ -77,6 +79,7 @@ def live_through(seed):
     for _ in range(_ROUNDS_A_RUN):
         gives_config = not saved_in(Path("run")) or rng.random() < 0.3
         ending, status, said = disturbed_round(rng, words(config) if gives_config else [], is_python)
+        assert ending != "by itself", said
         assert status == (-signal.SIGKILL if ending == "kill" else 1) and "Traceback" not in said, (ending, said)
         if ending in ("signal", "exit"):
             assert logged_updates("run") == list(range(1, saved_update("run") + 1)), (ending, said)
