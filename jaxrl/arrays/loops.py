@@ -21,10 +21,10 @@ def short_scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any, rever
     return jax.lax.scan(step, carry, xs, reverse=reverse, unroll=min(backend().unroll, _LONGEST_FUSED))
 
 
-def wide_scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any) -> tuple[T, Any]:
+def wide_scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any, scan: Any = jax.lax.scan) -> tuple[T, Any]:
     """For a step with many small outputs, each of which would take a kernel to store."""
     if not backend().is_accelerator:
-        return jax.lax.scan(step, carry, xs)
+        return scan(step, carry, xs)
     start, unbundle_carry = bundled(carry)
     unbundle = None
 
@@ -34,7 +34,7 @@ def wide_scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any) -> tup
         arrays, unbundle = bundled(y)
         return bundled(after)[0], arrays
 
-    end, stacked = jax.lax.scan(bundling, start, xs)
+    end, stacked = scan(bundling, start, xs)
     assert unbundle
     return unbundle_carry(end), jax.vmap(unbundle)(stacked)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.arrays.loops import short_scan
+from jaxrl.arrays.loops import short_scan, wide_scan
 from jaxrl.arrays.masking import where_slots
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.selfplay.matches import results, score_table
@@ -79,7 +79,7 @@ def accumulate(stats: EpisodeStats, trajectory: Trajectory) -> tuple[EpisodeStat
 
     ours = trajectory.own_side()
     events = {name: (group.presence, group.outcome) for name, group in ours.groups.items()}
-    return short_scan(tick, stats, (events, ours.world, _by_team(trajectory)))
+    return wide_scan(tick, stats, (events, ours.world, _by_team(trajectory)), short_scan)
 
 
 def match_results(trajectory: Trajectory, sums: EpisodeStats) -> tuple[jax.Array, jax.Array]:
