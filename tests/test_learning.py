@@ -9,6 +9,7 @@ import pytest
 import jaxrl
 from jaxrl.runtime.backend import ACCELERATOR, using
 from tests.support.learning import SEEDS, first_reached, report
+from tests.support.worlds import Delay
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +80,16 @@ def test_an_accelerators_branches_learn_the_arena_as_well(seed):
     score = jaxrl.evaluate(run.dir, episodes=256)["episode_return"]
     report(f"arena as an accelerator {seed}", episode_return=score)
     assert score > 27
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_cue_is_recalled_after_a_hundred_decisions(seed):
+    lines, rows = [], {"sequence_length": 128, "rollout_length": 128}
+
+    def reached(line):
+        lines.append(line)
+        return first_reached(lines[-30:], "episode_return", 0.95, updates=5)
+
+    jaxrl.train(env=Delay(100), total_steps=2e6, seed=seed, network={"memory": "mingru"}, ppo=rows, callback=reached)
+    report(f"recall on seed {seed}", decisions=lines[-1]["decisions"])
+    assert reached(lines[-1])

@@ -92,3 +92,27 @@ LEAGUE = SMALL | {
     "checkpoint": {"every_seconds": 0, "keep": 20},
     "total_steps": 1200,
 }
+
+
+class Delay(jaxrl.SlotEnv):
+    """One of two cues, then `delay` decisions of noise in its place, then the question. Chance earns 0.5."""
+
+    capacity = 1
+    observation_space = spaces.Box(-1, 1, (3,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, delay):
+        self.delay = delay
+
+    def reset(self, key, params):
+        cue = jax.random.bernoulli(key)
+        return (0, cue), self._timestep(0, cue, 0.0)
+
+    def step(self, key, state, action, params):
+        tick, cue = state
+        reward = (tick == self.delay + 1) & (action[0] == cue)
+        return (tick + 1, cue), self._timestep(tick + 1, jax.random.bernoulli(key), reward)
+
+    def _timestep(self, tick, shown, reward):
+        obs, over = jnp.array([[2 * shown - 1, tick == 0, tick == self.delay + 1]], float), tick > self.delay + 1
+        return jaxrl.TimeStep(obs, jnp.full(1, reward, float), jnp.full(1, ~jnp.array(over)), done=over)

@@ -114,3 +114,14 @@ def test_a_run_is_never_overwritten(run_copy, capsys, arguments, named):
     before = contents()
     assert_refused(run_cli(capsys, "train", "--run-dir", run_copy, *arguments), *named)
     assert contents() == before
+
+
+@pytest.mark.long
+def test_mingru_resumes_exactly_under_self_play():
+    config = TINY | {"env": {"id": "arena", "num_envs": 2, "kwargs": {"teams": 2}}, "self_play": {"pool_size": 2}}
+    config["network"] = {"hidden": 12, "memory": "mingru", "memory_units": 7}
+    jaxrl.train(config, run_dir="whole")
+    jaxrl.train(config, run_dir="run", callback=lambda line: line["update"] == 2)
+    jaxrl.train(run_dir="run", resume=True)
+    assert_same_run("run", "whole")
+    jaxrl.export("run", "policy.onnx", format="unity")  # which checks it against the trained policy

@@ -4,6 +4,8 @@ A gate sees the layer's input and not its state. So a whole row takes one matrix
 linear recurrence, which an accelerator solves for all steps at once.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,6 +13,8 @@ from flax import nnx
 from jaxrl.arrays.recurrence import linear_recurrence
 from jaxrl.policy.layers import Dense, ModuleList, dense
 from jaxrl.policy.memory.base import Memory, Recalled
+
+_LONGEST_SPAN = 1000  # decisions
 
 
 class MinGRU(Memory):
@@ -22,6 +26,11 @@ class MinGRU(Memory):
         self.width, self.size = width, layers * width
         self.project = None if inputs == width else dense(inputs, width, rngs, gain=1.0)
         self.layers = ModuleList([dense(width, 3 * width, rngs, gain=1.0) for _ in range(layers)])
+        # A gate that starts half open lets no gradient through a hundred steps, so each unit starts with its own span.
+        odds = jnp.linspace(0, math.log(_LONGEST_SPAN), width, dtype=jnp.float32)
+        for layer in self.layers:
+            assert layer.bias is not None
+            layer.bias[...] = layer.bias[...].at[width : 2 * width].set(odds)
 
     def step(self, state: jax.Array, inputs: jax.Array) -> Recalled:
         x, states = self._fitted(inputs), []
