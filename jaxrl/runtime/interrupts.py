@@ -110,19 +110,18 @@ def stop_requests(rescue: Rescue | None) -> Iterator[None]:
     stop, (reader, writer) = _Stop(rescue), socket.socketpair()
     numbers = [signal.SIGINT, signal.SIGTERM, *(one for one in OTHER_STOPS if signal.getsignal(one) == signal.SIG_DFL)]
 
-    def watch() -> None:
-        with reader:
-            stop.watch(reader)
-
-    with ExitStack() as stack:
-        stack.enter_context(writer).setblocking(False)
+    watcher = threading.Thread(target=stop.watch, args=(reader,), name="jaxrl-signals", daemon=True)
+    with reader, writer, ExitStack() as stack:
+        writer.setblocking(False)
+        watcher.start()
+        stack.callback(watcher.join)  # or it might be the one to free the run's arrays, while Python is shutting down
+        stack.callback(writer.shutdown, socket.SHUT_WR)
         stack.callback(stop.is_over.set)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
         stack.callback(stop.restore_handlers)
         stop.handlers |= {number: signal.signal(number, stop.handle) for number in numbers}
         _stops.append(stop)
         stack.callback(lambda: _stops and _stops.pop())
-        threading.Thread(target=watch, name="jaxrl-signals", daemon=True).start()
         yield
 
 
