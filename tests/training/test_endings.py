@@ -6,14 +6,18 @@ import pty
 import signal
 import termios
 import time
+from collections import deque
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 import jaxrl
-from jaxrl.commands import limits
-from jaxrl.runtime import interrupts
+from jaxrl.commands import limits, start
+from jaxrl.envs.host.remote import Remote
+from jaxrl.envs.host.worker import DONE
+from jaxrl.runtime import cluster, interrupts
 from jaxrl.storage import array_file
 from jaxrl.storage.checkpoints import saved_in
 from tests.support.runs import (
@@ -135,3 +139,21 @@ def test_a_policy_that_diverges_leaves_a_checkpoint_that_can_go_on(run_copy, cap
     assert result.status == 1 and "goes on from 000010" in result.out and saved_update(run_copy) == 10
     assert run_cli(capsys, *resume, "ppo.learning_rate=2e-3").status == 0
     assert logged_updates(run_copy) == list(range(1, 14)) and len(saved_in(run_copy)) == 1
+
+
+def test_ctrl_c_in_a_poll_is_no_dead_worker_as_windows_raises_it():
+    remote = object.__new__(Remote)
+    remote._connection = Mock(**{"poll.side_effect": [InterruptedError, True], "recv_bytes.return_value": DONE})
+    remote.owed, remote._has_answered = deque([0]), True
+    remote.listen(1, None)
+    assert not remote.owed
+
+
+def test_a_lost_process_is_told_with_the_last_checkpoints_age(run_copy, monkeypatch):
+    os.utime(saved_in(run_copy)[-1], (time.time() - 500,) * 2)
+    monkeypatch.setattr(cluster, "process_count", lambda: 2)
+    with (
+        pytest.raises(jaxrl.JaxrlError, match=r"of update 10, is 50\d seconds old"),
+        cluster.explaining_losses(lambda: start._describe_last_checkpoint(run_copy)),
+    ):
+        raise RuntimeError("Gloo all-reduce failed")
