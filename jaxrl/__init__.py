@@ -11,8 +11,11 @@ from jaxrl.errors import ConfigError, ContractError, JaxrlError
 
 if TYPE_CHECKING:
     from jaxrl.commands.check import check
+    from jaxrl.commands.clone import clone
+    from jaxrl.commands.compare import compare
     from jaxrl.commands.evaluate import evaluate
     from jaxrl.commands.plot import plot
+    from jaxrl.commands.record import record
     from jaxrl.commands.sweep import sweep
     from jaxrl.commands.train import Run, train
     from jaxrl.deploy.exports.export import export
@@ -33,11 +36,14 @@ __all__ = [
     "SlotEnv",
     "TimeStep",
     "check",
+    "clone",
+    "compare",
     "evaluate",
     "export",
     "load_policy",
     "play",
     "plot",
+    "record",
     "sweep",
     "train",
 ]
@@ -54,11 +60,14 @@ _HOMES = {
     "SlotEnv": "slots.contract",
     "TimeStep": "slots.contract",
     "check": "commands.check",
+    "clone": "commands.clone",
+    "compare": "commands.compare",
     "evaluate": "commands.evaluate",
     "export": "deploy.exports.export",
     "load_policy": "deploy.policy",
     "play": "deploy.video",
     "plot": "commands.plot",
+    "record": "commands.record",
     "sweep": "commands.sweep",
     "train": "commands.train",
 }

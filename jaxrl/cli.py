@@ -3,8 +3,9 @@
 import errno
 import json
 import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -12,8 +13,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import jaxrl
-from jaxrl.config.load import load_config, parse_overrides, to_yaml, translation_notes
-from jaxrl.config.unity import UNITY
+from jaxrl.config.load import load_config, parse_overrides, parse_values, to_yaml, translation_notes
+from jaxrl.config.mlagents.read import AS_PPO, AsksForSAC
 from jaxrl.errors import ConfigError, Interrupted, JaxrlError, is_from_users_code, printable, users_traceback
 from jaxrl.versions import check_jax_and_flax
 
@@ -37,14 +38,18 @@ RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folde
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Deterministic = Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")]
-Against = Annotated[str | None, typer.Option(help="Who plays the other teams: random, or a run's folder.")]
+Against = Annotated[
+    str | None, typer.Option(help="Who plays the other teams: random, a run, an export or FILE.py:function.")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the opponent's own modules.")]
 _OPTIONS = {"run_dir", "resume", "episodes", "lives", "deterministic", "best", "against", "output", "ticks", "fps", "x"}
-_OPTIONS |= {"seeds", "grid", "cluster", "coordinator", "processes", "process_id", "trust_code"}
+_OPTIONS |= {"seeds", "grid", "cluster", "coordinator", "processes", "process_id", "trust_code", "jobs"}
+_OPTIONS |= {"records", "decisions"}
 
 
 @app.command()
 def train(
+    context: typer.Context,
     settings: Settings = None,
     run_dir: Annotated[Path | None, typer.Option(help="The run's folder. [default: a new one in runs/]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest whole checkpoint.")] = False,
@@ -59,6 +64,24 @@ def train(
     no_graphics: Annotated[bool, typer.Option("--no-graphics", help="Sets unity.no_graphics.")] = False,
     time_scale: Annotated[float | None, typer.Option(help="Sets unity.time_scale.")] = None,
     base_port: Annotated[int | None, typer.Option(help="Sets unity.base_port.")] = None,
+    num_areas: Annotated[int | None, typer.Option(help="Sets unity.num_areas.")] = None,
+    timeout_wait: Annotated[float | None, typer.Option(help="Sets unity.timeout.")] = None,
+    width: Annotated[int | None, typer.Option(help="Sets unity.width.")] = None,
+    height: Annotated[int | None, typer.Option(help="Sets unity.height.")] = None,
+    quality_level: Annotated[int | None, typer.Option(help="Sets unity.quality_level.")] = None,
+    target_frame_rate: Annotated[int | None, typer.Option(help="Sets unity.target_frame_rate.")] = None,
+    capture_frame_rate: Annotated[int | None, typer.Option(help="Sets unity.capture_frame_rate.")] = None,
+    max_lifetime_restarts: Annotated[int | None, typer.Option(help="Sets env.max_restarts; -1 is no limit.")] = None,
+    deterministic: Annotated[bool, typer.Option("--deterministic", help="With --inference, act greedily.")] = False,
+    load: Annotated[bool, typer.Option("--load", hidden=True)] = False,
+    torch_device: Annotated[str | None, typer.Option(hidden=True)] = None,
+    restarts_rate_limit_n: Annotated[int | None, typer.Option(hidden=True)] = None,
+    restarts_rate_limit_period_s: Annotated[int | None, typer.Option(hidden=True)] = None,
+    no_graphics_monitor: Annotated[bool, typer.Option("--no-graphics-monitor", hidden=True)] = False,
+    debug: Annotated[bool, typer.Option("--debug", hidden=True)] = False,
+    train: Annotated[bool, typer.Option("--train", hidden=True)] = False,
+    torch: Annotated[bool, typer.Option("--torch", hidden=True)] = False,
+    tensorflow: Annotated[bool, typer.Option("--tensorflow", hidden=True)] = False,
     env_args: Annotated[list[str] | None, typer.Option(metavar="...", help="All that follows is the build's.")] = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Join the other tasks of a SLURM job or TPU pod.")] = False,
     coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
@@ -71,19 +94,10 @@ def train(
     from jaxrl.runtime.cluster import join
 
     config, overrides = _split(settings)
-    keys: dict[str, Any] = {
-        "seed": None if seed == -1 else seed,
-        "env.num_envs": num_envs,
-        "env.id": env and UNITY + env,
-    }
-    keys |= {"unity.no_graphics": no_graphics or None, "unity.time_scale": time_scale}
-    overrides |= _given(keys | {"unity.base_port": base_port, "unity.args": env_args or None})
-    switches = {name: True for name, on in [("resume", resume), ("force", force), ("inference", inference)] if on}
-    names = _given({"run_id": run_id, "results_dir": results_dir, "initialize_from": initialize_from})
     if cluster or (coordinator, processes, process_id) != (None, None, None):
         join(coordinator, processes, process_id)
     with _explaining_interruption():
-        launch(config, overrides, run_dir, switches | names)
+        launch(config, overrides, run_dir, context.params)
 
 
 @app.command()
@@ -93,14 +107,15 @@ def sweep(
     grid: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Repeat it for more keys.")] = None,
     run_dir: Annotated[Path | None, typer.Option(help="It gets a folder a run. [default: a new one in runs/]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with every run that has not finished.")] = False,
+    jobs: Annotated[int, typer.Option(help="How many runs train at once, each in a process of its own.")] = 1,
 ) -> None:
-    """Train several seeds and settings of a JAX world in one program."""
+    """Train several seeds and settings."""
     config, overrides = _split(settings)
-    lists = [f"{key}=[{listed.strip('[]')}]" for key, _, listed in (word.partition("=") for word in grid or [])]
-    if len(values := parse_overrides(lists)) < len(lists):
+    pairs = [word.partition("=")[::2] for word in grid or []]
+    if len(values := {key.strip(): parse_values(key, listed) for key, listed in pairs}) < len(pairs):
         raise ConfigError("--grid names a key twice. Give all its values at once, as in --grid KEY=A,B.")
     with _explaining_interruption():
-        jaxrl.sweep(config, seeds=seeds, grid=values or None, run_dir=run_dir, resume=resume, **overrides)
+        jaxrl.sweep(config, seeds=seeds, grid=values or None, run_dir=run_dir, resume=resume, jobs=jobs, **overrides)
 
 
 @app.command()
@@ -120,27 +135,69 @@ def check(
 @app.command("eval")
 def evaluate(
     run_dir: RunDir,
-    overrides: Overrides = None,
+    others: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[OTHER ...] [key=value ...]",
+            help="To compare it with: runs, exports, FILE.py:function or random. Then config overrides.",
+        ),
+    ] = None,
     episodes: Annotated[int | None, typer.Option(help="How many episodes to count. [default: 100]")] = None,
     lives: Annotated[int | None, typer.Option(help="Count this many lives instead of episodes.")] = None,
     deterministic: Deterministic = False,
     best: Best = False,
     against: Against = None,
     trust_code: TrustCode = False,
+    records: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each life.")] = None,
+    decisions: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each decision.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Draw a comparison.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only one JSON object.")] = False,
 ) -> None:
-    """Measure a trained policy in fresh worlds."""
+    """Measure a trained policy in fresh worlds, or compare several."""
+    keys = [word for word in others or [] if "=" in word and not os.path.exists(word)]  # noqa: PTH110
+    players = [word for word in others or [] if word not in keys]
+    if players and lives is not None:
+        raise ConfigError("A comparison goes by episodes, so it takes no --lives. env.max_episode_ticks shortens them.")
+    if output and not players:
+        raise ConfigError("--output draws a comparison, so name a second player. --records writes a table.")
+    options = _given({"episodes": episodes, "lives": lives, "output": output, "against": against})
+    options |= {"deterministic": deterministic, "best": best, "trust_code": trust_code}
+    options |= {"records": records, "decisions": decisions} | _overrides(keys)
     with redirect_stdout(sys.stderr):  # whatever the environment prints must not mix with the result
-        options: dict[str, Any] = {"episodes": episodes, "lives": lives, "deterministic": deterministic, "best": best}
-        result = jaxrl.evaluate(
-            run_dir, against=against, trust_code=trust_code, **options, **_overrides(overrides or [])
-        )
+        result = jaxrl.compare([str(run_dir), *players], **options) if players else jaxrl.evaluate(run_dir, **options)
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
-        from jaxrl.reporting.table import evaluation_table
+        from jaxrl.reporting.table import comparison_table, evaluation_table
 
-        print(evaluation_table(result))
+        print(comparison_table(result) if players else evaluation_table(result))
+
+
+@app.command()
+def record(
+    player: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, an export or FILE.py:function.")],
+    output: Output,
+    settings: Settings = None,
+    episodes: Annotated[int, typer.Option(help="How many episodes to record.")] = 100,
+    deterministic: Deterministic = False,
+    best: Best = False,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the player's own modules.")] = False,
+) -> None:
+    """Write demonstrations: a table with a row for each decision."""
+    config, overrides = _split(settings)
+    overrides |= {"episodes": episodes, "deterministic": deterministic, "best": best, "trust_code": trust_code}
+    jaxrl.record(player, output, config, **overrides)
+
+
+@app.command()
+def clone(
+    demos: Annotated[str, typer.Argument(metavar="DEMOS", help="A table, a .demo file, a folder or minari:ID.")],
+    settings: Settings = None,
+    run_dir: Annotated[Path | None, typer.Option(help="The run's folder. [default: a new one in runs/]")] = None,
+) -> None:
+    """Learn a policy from demonstrations alone."""
+    config, overrides = _split(settings)
+    jaxrl.clone(demos, config, run_dir=run_dir, **overrides)
 
 
 @app.command()
@@ -197,11 +254,28 @@ def export(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    explained(lambda: _run(sys.argv[1:] if arguments is None else arguments))
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        app(_with_env_args(arguments), prog_name="jaxrl")
+    except AsksForSAC as error:
+        if arguments[0] != "train":
+            raise
+        place = [*arguments, "--env-args"].index("--env-args")
+        command = shlex.join(["jaxrl", *arguments[:place], AS_PPO, *arguments[place:]])
+        raise ConfigError("\n".join([*str(error).splitlines()[:-1], f"  {command}"])) from None
+
+
+def explained(command: Callable[[], object]) -> None:
+    """Turns its failures into messages and exit statuses."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no failure
     try:
-        app(_with_env_args(sys.argv[1:] if arguments is None else arguments), prog_name="jaxrl")
+        with _explaining_interruption():
+            command()
     except JaxrlError as error:
         _fail(f"Error: {printable(str(error), lines=True)}", error.exit_status)
     except Exception as error:
@@ -250,7 +324,19 @@ def _split(settings: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 
 def _overrides(words: list[str]) -> dict[str, Any]:
     overrides = parse_overrides(words)
-    for key in overrides.keys() & {"config", "runs", "metrics", "timeline", "callback", "hooks", "signals", *_OPTIONS}:
+    for key in overrides.keys() & {
+        "config",
+        "runs",
+        "players",
+        "player",
+        "demos",
+        "metrics",
+        "timeline",
+        "callback",
+        "hooks",
+        "signals",
+        *_OPTIONS,
+    }:
         how = f"Some commands have the option --{key.replace('_', '-')}" if key in _OPTIONS else "See --help"
         raise ConfigError(f"'{key}' is not a config key. {how}.")
     return overrides

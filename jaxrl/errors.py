@@ -36,6 +36,10 @@ class Diverged(JaxrlError):
     """The policy's output, or the loss, is no longer finite."""
 
 
+class PlayStopped(JaxrlError):
+    """The user has ended the scene in the Unity Editor. To training that is a normal end."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it was saved."""
 

@@ -36,7 +36,7 @@ KEYS: dict[str, object] = {
 
 def main(run_dir: str) -> None:
     config = load_config("battle_self_play", KEYS | {"init_from": run_dir})
-    config = with_network_of(config, stored_config(Path(run_dir)))
+    config = with_network_of(config, stored_config(Path(run_dir)).network)
     with open_worlds(config) as worlds:
         trainer = Trainer(Setup.of(worlds, config))
         run, programs, rows = begin(trainer), dict[str, Program](), list[list[float]]()

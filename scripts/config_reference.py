@@ -6,8 +6,9 @@ import typing
 from pydantic.fields import FieldInfo
 
 from jaxrl.config.lessons import Lesson
-from jaxrl.config.schema import Config, GroupConfig, IntrinsicConfig
+from jaxrl.config.schema import Config, GroupConfig
 from jaxrl.config.section import Section
+from jaxrl.config.signals import CloningConfig, GailConfig, IntrinsicConfig
 
 INTRODUCTION = """\
 # Config reference
@@ -28,7 +29,7 @@ def reference() -> str:
     sections = {f"{name}.": type(value) for name, value in Config() if isinstance(value, Section)}
     lines = [INTRODUCTION]
     tables: dict[str, type[Section]] = {"": Config, **sections, "groups.NAME.": GroupConfig, "env.params.NAME.": Lesson}
-    tables["signals.NAME."] = IntrinsicConfig
+    tables |= {"signals.rnd.": IntrinsicConfig, "signals.gail.": GailConfig, "signals.cloning.": CloningConfig}
     for prefix, section in tables.items():
         lines += [f"## {prefix.rstrip('.') or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():
@@ -44,7 +45,8 @@ def _row(key: str, field: FieldInfo) -> str:
     meaning = " ".join(field.description.split())
     if typing.get_origin(field.annotation) is typing.Literal:
         meaning += f" One of {', '.join(f'`{word}`' for word in typing.get_args(field.annotation))}."
-    return f"| `{key}` | `{json.dumps(field.default).strip(chr(34))}` | {meaning} |"
+    default = "" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+    return f"| `{key}` | {default} | {meaning} |"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import os
 import shutil
 from contextlib import nullcontext
+from unittest import mock
 
 import jax
 import pytest
@@ -12,6 +13,9 @@ from tests.support.runs import TINY
 # The known answers hold for float32; an accelerator would otherwise multiply in TF32 or bfloat16.
 jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+if "JAX_NUM_CPU_DEVICES" not in os.environ:  # so that what a test sees does not depend on the machine's cores
+    os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+    jax.config.update("jax_num_cpu_devices", 1)
 
 
 def pytest_addoption(parser):
@@ -35,6 +39,13 @@ def shared_compilation_cache(tmp_path_factory):
     """One cache for all workers and their subprocesses, and not the user's."""
     base = tmp_path_factory.getbasetemp()
     os.environ["XDG_CACHE_HOME"] = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_kept_programs():
+    """Tests patch what is traced, which no key can see. Their subprocesses do keep programs."""
+    with mock.patch("jaxrl.runtime.programs.programs_folder", return_value=None):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -83,13 +83,24 @@ def test_an_accelerators_branches_learn_the_arena_as_well(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_cue_is_recalled_after_a_hundred_decisions(seed):
-    lines, rows = [], {"sequence_length": 128, "rollout_length": 128}
+@pytest.mark.parametrize(
+    ("env", "memory", "goal", "keys"),
+    [
+        (Delay(100), "mingru", 0.95, {"total_steps": "2M"}),
+        (Delay(100), "traces", 0.95, {"total_steps": "2M"}),
+        (Delay(1000), "mingru", 0.95, {"total_steps": "40M", "ppo.sequence_length": 2048}),
+        ("gymnasium:popgym:popgym-RepeatPreviousMedium-v0", "traces", 0.9, {"total_steps": "3M"}),
+        ("gymnasium:popgym:popgym-RepeatPreviousHard-v0", "traces", 0.9, {"total_steps": "15M"}),
+    ],
+    ids=["100-mingru", "100-traces", "1000-mingru", "medium", "hard"],
+)
+def test_a_long_memory(env, memory, goal, keys, seed):
+    lines = []
 
     def reached(line):
         lines.append(line)
-        return first_reached(lines[-30:], "episode_return", 0.95, updates=5)
+        return first_reached(lines[-30:], "episode_return", goal, updates=5)
 
-    jaxrl.train(env=Delay(100), total_steps=2e6, seed=seed, network={"memory": "mingru"}, ppo=rows, callback=reached)
+    jaxrl.train(env=env, seed=seed, network={"memory": memory}, callback=reached, **keys)
     report(f"recall on seed {seed}", decisions=lines[-1]["decisions"])
     assert reached(lines[-1])

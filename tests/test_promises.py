@@ -54,5 +54,5 @@ def test_a_run_of_version_1_goes_on_learning_as_it_did(given):
 
 def test_init_from_takes_the_shape_of_the_earlier_network_and_none_of_its_code():
     run = load_config({"network": {"hidden": 8, "layers": 2, "precision": "bfloat16", "memory": "theirs:Cell"}})
-    network = with_network_of(load_config({"network.layers": 3}), run).network
+    network = with_network_of(load_config({"network.layers": 3}), run.network).network
     assert (network.hidden, network.layers, network.precision, network.memory) == (8, 3, "float32", "lstm")

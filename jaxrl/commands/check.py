@@ -51,7 +51,7 @@ def check(config: ConfigSource = None, *, env: Any = None, **overrides: Any) -> 
         ContractError: The environment breaks the slot contract.
     """
     settings, env = config_and_env(config, env, overrides)
-    device = find_device(settings.platform)
+    settings, device = settings.with_known_channels(), find_device(settings.platform)
     use_compilation_cache()
     for note in translation_notes(settings):
         say(note)

@@ -1,5 +1,6 @@
 """The arguments `hooks` and `signals`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxrl.errors import ConfigError
@@ -20,6 +21,11 @@ def instances(kind: type[T], given: object) -> list[T]:
         if isinstance(item, Hook) and getattr(item.on_update, "__func__", None) is Hook.on_update:
             raise ConfigError(f"The hook {type(item).__name__} does not define on_update(run, metrics).")
     return items
+
+
+def sorted_out(signals: Any, overrides: dict[str, Any]) -> tuple[Sequence[Signal] | None, dict[str, Any]]:
+    """As a dict, the argument `signals` is the config's section of that name."""
+    return (None, {"signals": signals, **overrides}) if isinstance(signals, Mapping) else (signals, overrides)
 
 
 def refuse_to_drop_signals(checkpoint: Checkpoint | None, given: object) -> None:

@@ -2,18 +2,19 @@
 
 import json
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
 from jaxrl.config.load import to_data
-from jaxrl.config.schema import Config, PPOConfig
+from jaxrl.config.schema import EVAL, Config, PPOConfig
 from jaxrl.config.values import flatten
 from jaxrl.errors import ConfigError
 from jaxrl.ppo.hyper import Hyper
@@ -25,7 +26,8 @@ from jaxrl.storage.whole_files import write_whole
 Grid = Mapping[str, Sequence[Any]]
 Point = dict[str, Any]
 _DEFAULT_SEEDS, _MOST_SEEDS = 3, 10_000
-_LAST_UPDATES = 10
+_LAST_UPDATES, _LONGEST_NAME = 10, 200
+_CHOSEN_IN = ("env", "network", "ppo", "signals")
 _OF_PPO = [
     *(field.name for field in fields(Hyper) if field.name in PPOConfig.model_fields),
     "final_clip",
@@ -36,18 +38,45 @@ _OF_SELF_PLAY = ["snapshot_every", "latest_share", "turn_length", "elo_k"]
 _FREE = re.compile(rf"total_steps|(groups\..+\.)?ppo\.({'|'.join(_OF_PPO)})|self_play\.({'|'.join(_OF_SELF_PLAY)})")
 
 
-def plan(folder: Path, seeds: int | None, grid: Grid | None) -> tuple[int, dict[str, list[Any]]]:
+class Plan(NamedTuple):
+    seeds: int
+    grid: dict[str, list[Any]]
+    unset: dict[str, Any] | None  # the keys that each member may choose, with what the sweep's config.yaml has for them
+
+
+def plan(folder: Path, seeds: int | None, grid: Grid | None) -> Plan:
     """What is not given is as the sweep in `folder` had it. What is given takes its place."""
     before = _read_plan(folder / GRID_FILE)
     seeds = before.get("seeds", _DEFAULT_SEEDS) if seeds is None else seeds
     if not isinstance(seeds, int) or not 1 <= seeds <= _MOST_SEEDS:
         raise ConfigError(f"seeds is how many to run, at least 1 and at most {_MOST_SEEDS:,}, and not {seeds!r}.")
     given = before.get("grid", {}) if grid is None else flatten(grid)
-    return seeds, {key: _values(key, values) for key, values in given.items()}
+    if "seed" in given:
+        raise ConfigError("The grid cannot vary seed. Give the first as `seed`, and their number as --seeds.")
+    unset = before["unset"] if isinstance(before.get("unset"), dict) else None
+    return Plan(seeds, {key: _values(key, values) for key, values in given.items()}, unset)
 
 
-def write_plan(folder: Path, seeds: int, grid: Grid) -> None:
-    write_whole(folder / GRID_FILE, json.dumps({"seeds": seeds, "grid": grid}).encode())
+def write_plan(folder: Path, plan: Plan) -> None:
+    write_whole(folder / GRID_FILE, json.dumps(to_data(plan._asdict())).encode())
+
+
+def unset_keys(config: Config) -> dict[str, Any]:
+    """A config that is written down sets every key, so these are noted beside it."""
+    data = to_data(config)
+    keys = {f"{section}.{key}": value for section in _CHOSEN_IN for key, value in data[section].items()}
+    unset = {name: value for name, value in keys.items() if not config.is_set(name)}
+    return unset if "total_steps" in config.model_fields_set else unset | {"total_steps": config.total_steps}
+
+
+def without(unset: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """`config` as data, with those keys open again that have not been edited since."""
+    data = to_data(config)
+    for name, value in unset.items():
+        section, _, key = name.rpartition(".")
+        if (home := data.get(section, data)).get(key) == value:
+            home.pop(key, None)
+    return data
 
 
 def _read_plan(path: Path) -> dict[str, Any]:
@@ -63,13 +92,8 @@ def points(grid: Grid) -> list[Point]:
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
-def check_point(point: Point) -> None:
-    for key in point:
-        if not _FREE.fullmatch(key):
-            raise ConfigError(
-                f"A sweep is one compiled program, so it cannot vary {key}. Beside the seeds, it can vary "
-                f"total_steps, ppo's {', '.join(_OF_PPO)}, and self_play's {', '.join(_OF_SELF_PLAY)}."
-            )
+def is_one_program(grid: Mapping[str, Any]) -> bool:
+    return all(map(_FREE.fullmatch, grid))
 
 
 def as_read(point: Point, config: Config) -> Point:
@@ -81,21 +105,26 @@ def as_read(point: Point, config: Config) -> Point:
 
 
 def folder_name(point: Point, seed: int) -> str:
-    return re.sub(r"[^\w.+-]+", "_", "_".join(f"{key}-{value}" for key, value in (point | {"seed": seed}).items()))
+    """Where the name cannot hold the values as they are, a checksum keeps it apart from its neighbours."""
+    whole = "".join(f"{key}-{value}_" for key, value in point.items())
+    name = re.sub(r"[^\w.+-]+", "_", whole)
+    if not is_one_program(point) and (name != whole or len(whole.encode()) > _LONGEST_NAME):
+        name = f"{name.encode()[:_LONGEST_NAME].decode(errors='ignore')}{zlib.crc32(whole.encode()):08x}_"
+    return f"{name}seed-{seed}"
 
 
 def final_score(lines: Sequence[Metrics], metric: str) -> float | None:
     seen = [value for line in lines if (value := look_up(line, metric)) is not None]
-    return float(np.mean(seen[-_LAST_UPDATES:])) if seen else None
+    return float(np.mean(seen[-1 if metric.startswith(EVAL) else -_LAST_UPDATES :])) if seen else None
 
 
 def results_table(metric: str, scores: Sequence[tuple[Point, float | None]]) -> str:
     """A row for each point, with Student's 95% interval for the mean over its seeds."""
     by_point: dict[tuple[Any, ...], list[float]] = {}
     for point, score in scores:
-        by_point.setdefault(tuple(point.values()), []).extend([] if score is None else [score])
+        by_point.setdefault(tuple(map(str, point.values())), []).extend([] if score is None else [score])
     rows = [[*scores[0][0], "seeds", metric, "95% interval"]]
-    rows += [[*map(str, values), str(len(of_seeds)), *_estimate(of_seeds)] for values, of_seeds in by_point.items()]
+    rows += [[*values, str(len(of_seeds)), *_estimate(of_seeds)] for values, of_seeds in by_point.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
 

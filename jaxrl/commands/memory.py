@@ -9,6 +9,7 @@ from gymnasium import spaces
 from jaxrl.policy.encoders import Attention, Embedding
 from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, Input
 from jaxrl.policy.model import Model
+from jaxrl.rollout.kept_memories import stride_for, window_count
 from jaxrl.rollout.trajectory import Decision
 from jaxrl.runtime.backend import backend
 from jaxrl.slots.spaces import choices_of
@@ -34,7 +35,8 @@ def estimate_bytes(setup: Setup, num_worlds: int) -> int:
         stored = jax.eval_shape(lambda model=model: Decision.zeros(model, ()).for_storing(model))
         decision = _bytes(stored) + setup.collector.keeps_next_obs * _bytes(stored.obs)
         minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), group.row_length)
-        total += slots * (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES)
+        not_kept = ppo.rollout_length - window_count(ppo.rollout_length, stride_for(group.row_length))
+        total += slots * ((ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES) - not_kept * _bytes(stored.memory))
         total += 4 * ppo.epochs * slots * ppo.rollout_length // group.row_length  # each epoch's order of the rows
         total += minibatch * (decision + 4 * _activations(model))
         total += (_WEIGHT_COPIES + 3 * pool) * _bytes(model.weight_types())

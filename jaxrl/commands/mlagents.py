@@ -7,17 +7,27 @@ from typing import Any
 
 from jaxrl.commands.evaluate import rounds
 from jaxrl.commands.train import train
-from jaxrl.config.load import load_config, to_data
+from jaxrl.config.load import ConfigSource, load_config, to_data
+from jaxrl.config.mlagents.flags import given_options, keys_of, means_unity, without_effect
 from jaxrl.config.mlagents.schema import CheckpointSettings
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, PlayStopped
 from jaxrl.reporting.display import say
 from jaxrl.reporting.table import evaluation_table
 from jaxrl.runtime import cluster
 from jaxrl.storage import run_folder
 
 
-def launch(config: str | None, overrides: Mapping[str, Any], run_dir: Path | None, flags: Mapping[str, Any]) -> None:
-    """`flags` are the `checkpoint_settings` that the command line gives, which win over a trainer config's."""
+def launch(
+    config: ConfigSource, overrides: Mapping[str, Any], run_dir: Path | None, options: Mapping[str, Any]
+) -> None:
+    """`options` are all those of the command line, which win over a trainer config's."""
+    options = given_options(options)
+    flags = {name: value for name, value in options.items() if name in CheckpointSettings.model_fields}
+    if idle := without_effect(options):
+        say(f"Note: {', '.join(idle)} {'have' if idle[1:] else 'has'} no effect in jaxrl.")
+    if config is None and means_unity(options, overrides) and not _names_a_run(run_dir, flags):
+        config = {"env_settings": {}}  # ML-Agents' own defaults
+    overrides = {**overrides, **keys_of(options)}
     mlagents = load_config(config, overrides).mlagents if config else None
     given = (mlagents.checkpoint_settings if mlagents else CheckpointSettings()).model_copy(update=flags)
     if flags.keys() & {"run_id", "results_dir"} and run_dir:
@@ -30,7 +40,9 @@ def launch(config: str | None, overrides: Mapping[str, Any], run_dir: Path | Non
         overrides = {**overrides, "init_from": str(given.folder(given.initialize_from))}
     resume = given.resume and "force" not in flags
     if given.inference:
-        _only_play(run_dir if resume else overrides.get("init_from", run_dir), config, overrides)
+        _only_play(
+            run_dir if resume else overrides.get("init_from", run_dir), config, overrides, "deterministic" in options
+        )
         return
     with cluster.together():
         replaces = given.force and not resume and cluster.is_leader()
@@ -39,23 +51,40 @@ def launch(config: str | None, overrides: Mapping[str, Any], run_dir: Path | Non
     train(config, run_dir=run_dir, resume=resume, **overrides)
 
 
-def _make_way(run_dir: Path, config: str | None, overrides: Mapping[str, Any]) -> None:
+def _names_a_run(run_dir: Path | None, flags: Mapping[str, Any]) -> bool:
+    """One that is to be played or gone on with, and so brings its own config."""
+    given = CheckpointSettings().model_copy(update=flags)
+    if given.resume and not (run_dir or flags.keys() & {"run_id", "results_dir"}):
+        return not run_folder.holds_run(given.folder(given.run_id))  # so it is the world's last in runs/
+    return given.inference or (
+        given.resume and run_folder.holds_run((run_dir or given.folder(given.run_id)).expanduser())
+    )
+
+
+def _make_way(run_dir: Path, config: ConfigSource, overrides: Mapping[str, Any]) -> None:
     """Only for a config that is valid, and needs nothing from the folder."""
     for needed in (config, load_config(config, overrides).init_from):
-        if needed and (path := Path(needed).expanduser()).exists() and path.resolve().is_relative_to(run_dir.resolve()):
+        if (
+            isinstance(needed, str)
+            and (path := Path(needed).expanduser()).exists()
+            and path.resolve().is_relative_to(run_dir.resolve())
+        ):
             raise ConfigError(f"--force would move {needed}, which this run reads. Choose another folder for the run.")
     if moved := run_folder.set_aside(run_dir):
         say(f"The run that was in {run_dir} is now in {moved}.")
 
 
-def _only_play(run_dir: Path | str | None, config: str | None, overrides: Mapping[str, Any]) -> None:
+def _only_play(
+    run_dir: Path | str | None, config: ConfigSource, overrides: Mapping[str, Any], deterministic: bool
+) -> None:
     """The network is the run's own, and the scene is the one that this command names."""
     if run_dir is None:
         raise ConfigError("--inference plays a trained run. Name it with --run-id or --run-dir.")
     if config:
         keys = to_data(load_config(config, overrides))
+        del keys["unity"]["float_images"]
         overrides = {key: keys[key] for key in ("seed", "env", "unity")}
     say(f"Playing the policy in {run_dir}, without learning. Ctrl-C stops it.")
-    with suppress(KeyboardInterrupt):
-        for result in rounds(run_dir, overrides):
+    with suppress(KeyboardInterrupt, PlayStopped):
+        for result in rounds(run_dir, overrides, deterministic):
             say(evaluation_table(result))

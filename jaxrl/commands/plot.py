@@ -54,9 +54,9 @@ def plot(
     if timeline:
         if len(given) > 1:
             raise ConfigError(f"A timeline shows one run or config, and {len(given)} were given.")
-        if checked_count(ticks) > _MOST_TICKS:
+        if (count := checked_count(ticks)) > _MOST_TICKS:
             raise ConfigError(f"A timeline can show up to {_MOST_TICKS:,} ticks, and not {ticks!r:.20}.")
-        figure = _timeline(given[0] if given else None, checked_count(ticks), env, overrides)
+        figure = _timeline(given[0] if given else None, count, env, overrides)
     elif not given:
         raise ConfigError("Name at least one run folder to plot.")
     elif overrides or env is not None:

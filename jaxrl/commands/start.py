@@ -1,6 +1,7 @@
 """All that comes before a first update: the folder, the devices, the worlds, and a new or restored run."""
 
 import os
+import random
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,18 +13,17 @@ from typing import Any
 
 import jax
 
-from jaxrl.commands.limits import check_growth, check_memory, explaining_exhaustion, explaining_the_disk, memory_of
-from jaxrl.commands.rules import ruled_keys
-from jaxrl.commands.sizing import describe_sizes, sized
+from jaxrl.commands.choices import say_what_was_settled, with_choices, worthwhile
+from jaxrl.commands.limits import check_growth, check_memory, explaining_exhaustion, explaining_the_disk
 from jaxrl.config.load import ConfigSource, to_data, translation_notes
 from jaxrl.config.schema import Config
 from jaxrl.config.stored import as_trained, with_network_of
 from jaxrl.config.values import flatten
+from jaxrl.deploy.contenders import Roles
 from jaxrl.envs.host.worlds import HostWorlds, PythonWorlds
 from jaxrl.envs.jax.hazards import LOST_ABS, can_lose_abs, has_max_of_abs
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.registry import OBJECT, config_and_env, open_worlds
-from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError, warn
 from jaxrl.reporting.display import say
 from jaxrl.runtime import cluster
@@ -36,10 +36,12 @@ from jaxrl.storage.file_names import CONFIG_FILE
 from jaxrl.storage.meta import checked
 from jaxrl.storage.policies import stored_spaces
 from jaxrl.storage.run_config import config_source, stored_config
+from jaxrl.training.held_out import open_held_out
 from jaxrl.training.resume import restore
 from jaxrl.training.run import ActiveRun, begin
 from jaxrl.training.setup import Setup
 from jaxrl.training.trainer import Trainer
+from jaxrl.training.warm_start import earlier_network
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def opened(
         if resume and source is None:
             source = _own_config(start or name, is_bare=is_named and env is None and not overrides)
         config, env = config_and_env(source, env, overrides)
-        config = _following_earlier_runs(config, start or name, resume)
+        config = _with_seed(_following_earlier_runs(config, start or name, resume)).with_known_channels()
         if start and run_of(start) == start:  # it has been copied out of its run
             name, new = run_folder.default_run_dir(config, resume=False, kind=kind), not config.mlagents
             resume = False
@@ -98,6 +100,7 @@ def opened(
             say(f"There is no run in {name} to resume, so this is a new one.")
         for note in translation_notes(config):
             say(note)
+        config._folder = folder
         with explaining_the_disk(name):
             yield Request(config, env, folder, name, source, start)
 
@@ -118,8 +121,9 @@ def open_trainer(
         raise ConfigError(f"env.num_envs counts the worlds of all {processes} processes, so it must be at least that.")
     with ExitStack() as stack:
         with cluster.together():
-            share = config.with_env(num_envs=cluster.share_of(config.env.num_envs))
+            share, roles = config.with_env(num_envs=cluster.share_of(config.env.num_envs)), Roles(config)
             known = stored_spaces(checkpoint) if checkpoint else None
+            held_out = stack.enter_context(open_held_out(config, request.env, known))
             worlds = stack.enter_context(open_worlds(share, request.env, known))
         spaces = {
             f"{field} of '{name}'": repr(getattr(group, field))
@@ -128,15 +132,17 @@ def open_trainer(
         }
         cluster.refuse_differences("spaces", {"the groups": list(worlds.spec.groups)} | spaces)
         devices, device = find_devices(config.platform, config.devices), find_device(config.platform)
+        config = with_choices(config, worlds, devices, runs)
         if isinstance(worlds, JaxWorlds):
-            config = _with_sizes(request, worlds, devices, runs)
             worlds = worlds.with_count(config.env.num_envs)
             if can_lose_abs(device) and has_max_of_abs(worlds.step_jaxpr):
                 warn(LOST_ABS, set())
-        config = _with_rules(config, worlds)
-        setup = Setup.of(worlds, config, devices, signals)
+        elif isinstance(worlds, PythonWorlds) and not worlds.is_given:
+            worlds.set_count(cluster.share_of(config.env.num_envs))
+        setup = Setup.of(worlds, config, worthwhile(devices, config, worlds), signals, roles)
         if not setup.learning:
-            raise ConfigError("Every group is set to play at random, so there is nothing to train.")
+            raise ConfigError("Every group has `random` or `plays` set, so there is nothing to train.")
+        say_what_was_settled(config, setup.config)
         layout = setup.collector.layout
         # Simulated devices share one memory, and Python worlds are all collected on the first device.
         all_on_one = device.platform == "cpu" or not setup.collector.is_compiled
@@ -145,7 +151,10 @@ def open_trainer(
         if layout.size > 1:
             where = f" in {processes} processes" if processes > 1 else ""
             say(f"{layout.worlds} worlds are spread over {layout.size} devices{where}.")
-        trainer = Trainer(setup)
+        with cluster.together():
+            if held_out:
+                held_out.check(setup)
+        trainer = Trainer(setup, held_out)
         if isinstance(worlds, HostWorlds):
             worlds.check_room = lambda spec: check_growth(trainer.setup, spec, device, worlds.count)
         yield trainer
@@ -207,31 +216,20 @@ def _following_earlier_runs(config: Config, folder: Path, resume: bool) -> Confi
             config = as_trained(config, run)
             return config if config.total_steps == run.total_steps else _floor_until(run.total_steps // 2, config)
         if config.init_from:
-            earlier = open_given(Path(config.init_from).expanduser()).path
-            return with_network_of(_floor_until(0, config), stored_config(earlier))
+            return with_network_of(_floor_until(0, config), earlier_network(config.init_from))
     return config
+
+
+def _with_seed(config: Config) -> Config:
+    """ML-Agents draws one, unless it is given."""
+    if not config.mlagents or "seed" in config.model_fields_set or cluster.process_count() > 1:
+        return config
+    return config.model_copy(update={"seed": random.SystemRandom().randrange(10_000)})
 
 
 def _floor_until(decisions: int, config: Config) -> Config:
     """A usage floor that came back would undo what a trained policy has learnt."""
     return config.with_keys({"ppo.floor_steps": decisions}) if config.ppo.floor_steps is None else config
-
-
-def _with_sizes(request: Request, worlds: JaxWorlds, devices: list[Any], runs: int) -> Config:
-    config = request.config
-    megabytes = -cluster.largest_of_all([-(memory_of(find_device(config.platform)) >> 20)])[0]  # the least of all
-    config = sized(config, worlds, devices, (megabytes << 20) // runs)
-    if config is not request.config:
-        say(f"No size is given, so it is sized for the device: {describe_sizes(config)}")
-    return config
-
-
-def _with_rules(config: Config, worlds: Worlds) -> Config:
-    if keys := ruled_keys(config, worlds, cluster.process_count()):
-        say(f"Chosen for this world and budget: {' '.join(f'{key}={value}' for key, value in keys.items())}")
-    if isinstance(worlds, PythonWorlds) and "env.num_envs" in keys:
-        worlds.set_count(cluster.share_of(keys["env.num_envs"]))
-    return config.with_keys(keys)
 
 
 @contextmanager

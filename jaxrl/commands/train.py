@@ -1,15 +1,16 @@
 """`jaxrl.train`: from a config to a finished run."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxrl.commands.extensions import instances, refuse_to_drop_signals
+from jaxrl.commands.extensions import instances, refuse_to_drop_signals, sorted_out
 from jaxrl.commands.start import how_to_go_on, last_checkpoint, open_run, open_trainer, opened
-from jaxrl.commands.unity import leaving_models
+from jaxrl.commands.unity import leaving_models, unity_hooks
 from jaxrl.config.load import ConfigSource
+from jaxrl.config.schema import EVAL
 from jaxrl.errors import ConfigError, Interrupted
 from jaxrl.reporting.display import figure, say
 from jaxrl.reporting.metrics_file import read_metrics
@@ -44,7 +45,7 @@ def train(
     resume: bool = False,
     callback: Callback | None = None,
     hooks: Sequence[Hook] = (),
-    signals: Sequence[Signal] | None = None,
+    signals: Sequence[Signal] | Mapping[str, Any] | None = None,
     **overrides: Any,
 ) -> Run:
     """Train until `total_steps` decisions have been taken.
@@ -59,7 +60,8 @@ def train(
         resume: Go on from the newest whole checkpoint in `run_dir`, or start if there is none.
         callback: It is given each update's metrics. If it returns true, the run is saved and ends.
         hooks: They act after each update, with the current policy, and may add metrics.
-        signals: Extra rewards and losses. A run that has some needs them again in order to resume.
+        signals: Extra rewards and losses. A run that has some needs them again in order to resume. A dict is
+            the config's section `signals` instead.
         **overrides: Config keys, such as `total_steps=1e6`, `ppo={"epochs": 4}` or `**{"ppo.epochs": 4}`.
 
     Raises:
@@ -67,6 +69,7 @@ def train(
         ContractError: The environment breaks the slot contract.
         KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
     """
+    signals, overrides = sorted_out(signals, overrides)
     users_hooks, users_signals = instances(Hook, hooks), instances(Signal, signals)
     with opened(config, env, run_dir, resume, overrides) as request:
         if (request.folder / GRID_FILE).is_file():
@@ -75,11 +78,12 @@ def train(
         refuse_to_drop_signals(checkpoint, signals)
         with leaving_models(request.config, folder), open_trainer(request, checkpoint, users_signals) as trainer:
             run = open_run(trainer, checkpoint, say)
-            if not run_to_the_end({run: folder}, users_hooks, callback):
+            if not run_to_the_end({run: folder}, [*unity_hooks(run, folder), *users_hooks], callback):
                 how = how_to_go_on("train", request, hooks=hooks, signals=signals)
                 when = f"after update {run.progress.update}, and saved" if run.progress.update else "before any update"
                 raise Interrupted(f"Stopped {when}. {how}")
             best = run.best
-            note = f" The best smoothed {best.metric} was {figure(best.score)}, at update {best.update}."
+            name = best.metric if best.metric.startswith(EVAL) else f"smoothed {best.metric}"
+            note = f" The best {name} was {figure(best.score)}, at update {best.update}."
             say(f"Finished {run.progress.decisions:,} decisions, saved in {request.name}.{note if best.update else ''}")
     return Run(folder.resolve())

@@ -1,17 +1,30 @@
-"""The model files that a Unity run leaves in its folder, however it ends."""
+"""What a Unity run leaves in its folder, as `mlagents-learn` does: its models, and the trainer config."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import jax
+
+from jaxrl.config import yaml_text
+from jaxrl.config.mlagents.written import as_followed
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import UNITY
-from jaxrl.deploy.exports.export import export
-from jaxrl.errors import ConfigError, Interrupted, JaxrlError, warn
+from jaxrl.deploy.exports.export import export, unity_model, write_checked
+from jaxrl.errors import ConfigError, Interrupted, JaxrlError, PlayStopped, warn
+from jaxrl.policy.model import Model
 from jaxrl.reporting.display import say
 from jaxrl.runtime import cluster
+from jaxrl.slots.spec import SOLE_GROUP
 from jaxrl.storage.checkpoints import open_latest, saved_in
+from jaxrl.storage.policies import describe, rebuild
+from jaxrl.storage.run_config import stored_config
+from jaxrl.storage.whole_files import write_whole
+from jaxrl.training.hook import Hook, LiveRun
+from jaxrl.training.run import ActiveRun
 
 
 @contextmanager
@@ -23,19 +36,83 @@ def leaving_models(config: Config, folder: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, Interrupted) as stop:
+        if isinstance(stop, PlayStopped):
+            say(str(stop) if saved_in(folder) else f"{stop} There had been no update yet, so nothing is saved.")
         if is_unity and saved_in(folder) != before:
             _write_models(folder)
             if not isinstance(stop, Interrupted):
                 say(f"What was learnt is saved in {folder}, and --resume goes on from there.")
-        raise
-    if is_unity:
-        _write_models(folder)
+        if not isinstance(stop, PlayStopped):
+            raise
+    else:
+        if is_unity:
+            _write_models(folder)
+
+
+def unity_hooks(run: ActiveRun, folder: Path) -> list[Hook]:
+    config = run.trainer.setup.config
+    if config.mlagents and config.env.id.startswith(UNITY):
+        text = yaml_text.dump(as_followed(config, run.trainer.setup.learning, folder))
+        write_whole(folder / "configuration.yaml", text.encode())
+    return [_NumberedModels(run)] if config.unity.model_every and config.env.id.startswith(UNITY) else []
+
+
+class _NumberedModels(Hook):
+    def __init__(self, active: ActiveRun) -> None:
+        self._active, self._before = active, active.progress.totals
+
+    def on_update(self, run: LiveRun, metrics: dict[str, Any]) -> None:
+        setup, totals = self._active.trainer.setup, self._active.progress.totals
+        every = setup.config.unity.model_every or 1
+        build = partial(unity_model, package_version=setup.config.unity.package_version)
+        for name, weights in self._active.state.weights.items():
+            if _decisions(totals, name) // every > _decisions(self._before, name) // every:
+                path = _numbered(run.dir, name, totals)
+                with _only_warning():
+                    write_checked(path, build, _as_stored(setup.models[name]), jax.device_get(weights))
+                    _prune(path, setup.config.checkpoint.keep)
+        self._before = totals
+
+
+def _as_stored(model: Model) -> Model:
+    return rebuild(model.group.name, describe(model), [])
 
 
 def _write_models(folder: Path) -> None:
-    for name in open_latest(folder).meta["groups"]:
-        path = folder / (re.sub(r'[\\/:*?"<>|\0]', "_", name) + ".onnx")
-        try:
-            export(folder, path, format="unity", group=name, trust_code=True)
-        except JaxrlError as error:
-            warn(str(error), set())
+    config, meta = stored_config(folder), open_latest(folder).meta
+    for name in meta["groups"]:
+        with _only_warning():
+            path = export(folder, folder / f"{_file_name(name)}.onnx", format="unity", group=name, trust_code=True)
+            if config.unity.model_every:
+                write_whole(copy := _numbered(folder, name, meta["progress"]["totals"]), path.read_bytes())
+                _prune(copy, config.checkpoint.keep)
+
+
+def _file_name(behaviour: str) -> str:
+    return re.sub(r'[\\/:*?"<>|\0]|^\.*$', "_", behaviour)
+
+
+def _decisions(totals: dict[str, Any], behaviour: str) -> int:
+    return totals.get(f"{behaviour}/decisions", totals.get("decisions", 0) * (behaviour == SOLE_GROUP))
+
+
+def _numbered(folder: Path, behaviour: str, totals: dict[str, Any]) -> Path:
+    name = _file_name(behaviour)
+    return folder / name / f"{name}-{_decisions(totals, behaviour)}.onnx"
+
+
+def _prune(newest: Path, keep: int) -> None:
+    numbers = {path: path.stem.removeprefix(f"{newest.parent.name}-") for path in newest.parent.glob("*.onnx")}
+    for path in sorted((path for path in numbers if numbers[path].isdecimal()), key=lambda path: int(numbers[path]))[
+        :-keep
+    ]:
+        if path != newest:
+            path.unlink()
+
+
+@contextmanager
+def _only_warning() -> Iterator[None]:
+    try:
+        yield
+    except JaxrlError as error:
+        warn(str(error), set())

@@ -36,8 +36,8 @@ class Lesson(Section):
     choice: Annotated[list[Number], Field(min_length=1)] | None = None
     """Drawn from this list."""
     until: Annotated[dict[str, Number], BeforeValidator(lambda v: flatten(v) if isinstance(v, Mapping) else v)] = {}
-    """The lesson ends once all of these are reached: `progress` (0 to 1), or any metric that
-    `checkpoint.best_by` takes, as in `{life_return: 0.8}`."""
+    """The lesson ends once all of these are reached: `progress` (0 to 1), a group's `NAME/decisions`, or any metric
+    that `checkpoint.best_by` takes, as in `{life_return: 0.8}`."""
     window: Count = 100
     """How many of the lesson's latest lives or episodes those metrics are averaged over, at least. It is
     never fewer than are under way at once."""

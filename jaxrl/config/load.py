@@ -1,7 +1,7 @@
 """From a file, a name or a dict, plus overrides, to a validated `Config`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +35,25 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     origins: dict[KeyPath, str] = {}
     folders = [Path.cwd()]
     data: Any = source
+    repeats: list[str] = []
     if isinstance(source, str | os.PathLike):
         path = _find(source)
-        data, lines = yaml_text.parse(yaml_text.read_text(path), str(path))
+        data, lines = yaml_text.parse(yaml_text.read_text(path), str(path), repeats)
         origins = {key: f"{path}, line {line}" for key, line in lines.items()}
         folders.insert(0, path.parent)
     if not isinstance(data, Mapping | None):
         raise ConfigError(f"A config is made of `key: value` lines, but {source} holds a {type(data).__name__}.")
-    if mlagents := read_mlagents(data or {}, origins):
+    changes = _nest(overrides or {})
+    if mlagents := read_mlagents(data or {}, origins, source, flatten(changes).get("unity.sac_as_ppo") is True):
         data, origins, folders = translate(mlagents), translate_origins(origins), folders[::-1]
+        if changes.get("init_from") and not (mlagents.behaviors or mlagents.default_settings):
+            del data["network"]  # nothing asks for another than the earlier run's
+    for repeat in repeats:
+        if not mlagents:
+            raise ConfigError(repeat)
+        warn(f"{repeat} As in ML-Agents, the last one counts.", _WARNED)
     base = _with_moved_world(_pin_files(_nest(data or {}), folders), folders)
-    changes = _pin_files(_nest(overrides or {}), folders[::-1])
+    changes = _pin_files(changes, folders[::-1])
     if isinstance(changes.get("self_play"), Mapping):  # as in a file, any of its keys turns it on
         changes["self_play"] = {"enabled": True, **changes["self_play"]}
     if isinstance(changes.get("signals"), Mapping) and changes["signals"]:  # and any of these turns `auto` off
@@ -58,8 +66,18 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     if any(key.endswith(("ppo.minibatch_size", "ppo.sequence_length", "unity.buffer_size")) for key in changed):
         changes = merged({"unity": {"padded_to": None}}, changes)  # these are meant as they are given
     config = validate(merged(base, changes, _SAMPLERS), origins)
-    config._mlagents = mlagents
+    config._mlagents, config._overrides = mlagents, changes
     return config
+
+
+def for_behaviours(config: Config, present: Collection[str]) -> Config:
+    """As in ML-Agents, a trainer config's sections for behaviours that the scene lacks decide nothing."""
+    if not config.mlagents:
+        return config
+    own = validate(merged(translate(config.mlagents, present), config._overrides, _SAMPLERS), {})
+    keys = {f"unity.{key}": getattr(own.unity, key) for key in ("buffer_size", "padded_to", "model_every")}
+    config = config.with_keys(keys | {"checkpoint.keep": own.checkpoint.keep, "env.params": own.env.params})
+    return config.model_copy(update={"total_steps": own.total_steps, "self_play": own.self_play})
 
 
 def translation_notes(config: Config) -> list[str]:
@@ -77,10 +95,16 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         key = key.strip()
         overrides[key] = (
             text
-            if key in ("env.id", "init_from") and text != "null"
+            if (key in ("env.id", "init_from", "unity.package_version") or key.endswith(".demos")) and text != "null"
             else yaml_text.parse(text, f"The value of {key}")[0]
         )
     return overrides
+
+
+def parse_values(key: str, listed: str) -> list[Any]:
+    """`A,B` of `--grid KEY=A,B`, which may stand in brackets."""
+    values = yaml_text.parse(f"[{listed}]", f"The values of {key}")[0]
+    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
 
 def to_yaml(config: Config) -> str:
@@ -137,12 +161,14 @@ def _with_moved_world(data: Any, folders: list[Path]) -> Any:
 
 
 def _pin_files(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
-    """Make the files that `env.id`, `env.wrappers`, `network` and `init_from` name absolute."""
-    if path == ("init_from",) and isinstance(value, str | os.PathLike):
-        return str(find(value, folders, Path.exists) or value)
+    """Make the files that `env.id`, `env.wrappers`, `network`, `plays`, `demos` and `init_from` name absolute."""
+    is_player = len(path) == 3 and path[::2] == ("groups", "plays") and value != "random"
+    is_demos = path[-3::2] == ("signals", "demos")
+    if (is_player or is_demos or path == ("init_from",)) and isinstance(value, str | os.PathLike):
+        return str(find(value, folders, Path.exists) or pin(value, folders))
     if path == ("env", "wrappers"):
         return renamed(value, lambda name: pin(name, folders))
-    if isinstance(value, Mapping) and path != ("env", "kwargs"):
+    if isinstance(value, Mapping) and path not in (("env", "kwargs"), ("eval", "kwargs")):
         return {key: _pin_files(item, folders, (*path, key)) for key, item in value.items()}
     if path == ("env", "id"):
         return pin(pin_build(value, folders), folders)

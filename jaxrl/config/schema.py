@@ -1,17 +1,21 @@
 """Every config key, with its default and its meaning. docs/config.md is generated from this file."""
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, WrapValidator, model_validator
 
 from jaxrl.config.lessons import Lessons
 from jaxrl.config.section import Section
+from jaxrl.config.signals import SignalsConfig
 from jaxrl.config.unity import UNITY, UnityConfig
 from jaxrl.config.values import Count, Fraction, NonNegative, Number, Positive, Whole, Word, flatten
 from jaxrl.config.wrappers import read_wrappers
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
+EVAL = "eval/"  # before the name of each metric of an evaluation in training
 _MOST_LAYERS = 1000  # each is traced and compiled on its own
 NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
@@ -90,13 +94,17 @@ class NetworkConfig(Section):
     channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
     """Which axis of a [picture](encoders.md#pictures) holds its channels or frames. `square` is the narrower guess
     that runs of format version 1 keep."""
-    memory: Annotated[Literal["lstm", "gru", "mingru", "none"], Word, WrapValidator(_or_reference)] = "lstm"
+    cnn: Annotated[Literal["small", "wide", "residual", "fine", "none"], Word] = "small"
+    """[Which network](encoders.md#pictures) a picture gets. With `none` it is read as a flat vector."""
+    goals: bool = True
+    """Let Unity's goal sensors [scale](encoders.md#goals) the units of the dense layers, beside being read."""
+    memory: Annotated[Literal["lstm", "gru", "mingru", "traces", "none"], Word, WrapValidator(_or_reference)] = "lstm"
     """What an agent remembers with, from its birth to its end. It may also be [your own](extending.md#a-memory), as
     `FILE.py:Module`."""
     memory_units: Count | None = None
     """The width of the memory. `null` is `hidden`."""
     memory_layers: Annotated[Count, Field(le=_MOST_LAYERS)] = 2
-    """How many layers `mingru` stacks. The other memories have one."""
+    """How many layers `mingru` and `traces` stack. The other memories have one."""
     critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
     """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
     `world_state` is separate and also reads the environment's `world_state`. `team` is separate and also
@@ -153,6 +161,9 @@ class PPOConfig(Section):
     """The discount, per decision."""
     gae_lambda: Fraction = 0.95
     """How far advantages trust real rewards (1) over the critic (0)."""
+    pool_rewards: bool = False
+    """Learn as if each agent's own reward were its team's, so that it also earns its team-mates'. Reported returns
+    stay as they are."""
     advantage_floor: NonNegative = 0.25
     """Advantages are divided by their spread, but by no less than this many spreads of the returns, so that the
     critic's noise is not taken for a lesson."""
@@ -190,40 +201,10 @@ class PPOConfig(Section):
     with no clean update between them."""
 
 
-class IntrinsicConfig(Section):
-    strength: NonNegative = 0.01
-    """What a decision earns that leads to twice the usual novelty, in spreads of the world's own returns."""
-    gamma: Fraction = 0.99
-    """The discount of this bonus, per decision."""
-    steps: Count | None = None
-    """`strength` falls linearly, to zero at this many decisions. With `null` it stays."""
-
-    def strength_at(self, decisions: int) -> float:
-        return self.strength * max(1 - decisions / self.steps, 0) if self.steps else self.strength
-
-
-def _switch(value: Any) -> Any:
-    return {} if value is True else None if value is False else value
-
-
-class SignalsConfig(Section):
-    auto: bool = True
-    """Turn on `rnd` during the run, if the world's rewards [lead nowhere](learning.md#exploration). It is off where
-    any other signal is given, and in sweeps."""
-    rnd: Annotated[IntrinsicConfig | None, BeforeValidator(_switch)] = None
-    """A [bonus](learning.md#exploration) for observations unlike those seen so far. `true` turns it on, as does
-    setting any of its keys."""
-    curiosity: Annotated[IntrinsicConfig | None, BeforeValidator(_switch)] = None
-    """The same for actions whose effect was not foreseen."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_choice_ends_auto(cls, value: Any) -> Any:
-        return {"auto": False} | value if isinstance(value, dict) and value else value
-
-    @property
-    def names(self) -> list[str]:
-        return [name for name, settings in self if isinstance(settings, IntrinsicConfig)]
+def _player(value: Any) -> Any:
+    if not (value is None or isinstance(value, str | os.PathLike) or callable(value)):
+        raise ValueError("should be a path or FILE.py:function")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class GroupConfig(Section):
@@ -232,11 +213,22 @@ class GroupConfig(Section):
     match no group are grouped by their spaces."""
     random: bool = False
     """The group picks random allowed actions and learns nothing: a baseline, or an opponent."""
+    plays: Annotated[Any, BeforeValidator(_player)] = None
+    """[Who plays the group](evaluation.md#frozen-and-scripted-players), which then learns nothing: an earlier run's
+    folder or checkpoint, an exported safetensors file, or a function as `FILE.py:function`."""
     network: Annotated[dict[str, Any], Named] = {}
     """`network` keys that differ for this group."""
+    signals: Annotated[dict[str, Any], Named] = {}
+    """`signals` keys that differ for this group. Each signal is given whole, or as `null` to do without it."""
     ppo: Annotated[dict[str, Any], Named] = {}
     """`ppo` keys that differ for this group, except `rollout_length` and `stagger`. Groups in one team share `gamma`
     and `gae_lambda`."""
+
+    @model_validator(mode="after")
+    def _one_player(self) -> Self:
+        if self.random and self.plays is not None:
+            raise ValueError("takes either `random` or `plays`")
+        return self
 
 
 class SelfPlayConfig(Section):
@@ -264,6 +256,21 @@ class SelfPlayConfig(Section):
         return {"enabled": True} | value if isinstance(value, dict) else value or {"enabled": False}
 
 
+class EvalConfig(Section):
+    every: Count | None = None
+    """[Evaluate](evaluation.md#during-training) the current policy after this many decisions, and at the end."""
+    episodes: Count = 32
+    """How many episodes each evaluation plays. They are the same every time."""
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    """Chooses those episodes, whatever the run's own `seed`."""
+    deterministic: bool = False
+    """Take the most likely actions instead of drawing them."""
+    patience: Count | None = None
+    """Stop the run after this many evaluations in a row that do not beat the best."""
+    kwargs: Annotated[dict[str, Any], Named] = {}
+    """Entries of `env.kwargs` that differ for the evaluation's worlds."""
+
+
 class CheckpointConfig(Section):
     every_seconds: NonNegative = 60
     """The time between checkpoints. 0 saves after every update. A run always saves when it ends."""
@@ -272,7 +279,8 @@ class CheckpointConfig(Section):
     best_by: str | None = None
     """The metric, smoothed over about ten updates, whose highest value marks the best policy:
     `episode_return`, `life_return` or `life_length`, a group's own as `NAME/life_return`, or one of the
-    environment's `stats`. `null` is `episode_return`, or under self-play `elo`."""
+    environment's `stats`. As `eval/NAME` it is that of an evaluation, unsmoothed. `null` is `episode_return`, or under
+    self-play `elo`; with `eval.patience` it is `eval/episode_return` or `eval/score`."""
 
 
 class WandbConfig(Section):
@@ -299,12 +307,16 @@ class Config(Section):
     signals: SignalsConfig = SignalsConfig()
     groups: Annotated[dict[str, GroupConfig], Named] = {}
     self_play: SelfPlayConfig = SelfPlayConfig(enabled=False)
+    eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     wandb: WandbConfig = WandbConfig()
     unity: UnityConfig = UnityConfig()
 
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)  # where each key was written
     _mlagents: Any = PrivateAttr(None)
+    _overrides: dict[str, Any] = PrivateAttr(default_factory=dict)  # of such a config
+    _is_only_played: bool = PrivateAttr(False)
+    _folder: Path | None = PrivateAttr(None)  # of the run that trains with it
 
     @property
     def mlagents(self) -> Any:
@@ -313,10 +325,22 @@ class Config(Section):
 
     @property
     def best_by(self) -> str:
-        return self.checkpoint.best_by or ("elo" if self.self_play.enabled else "episode_return")
+        usual = self.usual_evaluation if self.eval.patience else "elo" if self.self_play.enabled else "episode_return"
+        return self.checkpoint.best_by or usual
 
-    def plays_randomly(self, group: str) -> bool:
-        return group in self.groups and self.groups[group].random
+    @property
+    def usual_evaluation(self) -> str:
+        return EVAL + ("score" if self.self_play.enabled else "episode_return")
+
+    @property
+    def signal_names(self) -> list[str]:
+        """Those that the config gives to any group."""
+        sections = [self.signals, *(self.for_group(name).signals for name, own in self.groups.items() if own.signals)]
+        return list(dict.fromkeys(name for section in sections for name in section.names))
+
+    def is_fixed(self, group: str) -> bool:
+        """It learns nothing."""
+        return group in self.groups and (self.groups[group].random or self.groups[group].plays is not None)
 
     def with_env(self, **changes: Any) -> Self:
         return self.model_copy(update={"env": self.env.model_copy(update=changes)})
@@ -333,13 +357,23 @@ class Config(Section):
             self = self.model_copy(update={section: getattr(self, section).model_copy(update={key: value})})
         return self
 
+    def with_known_channels(self) -> Self:
+        """Unity's pictures are held with their channels last, so there is nothing to guess."""
+        is_known = self.env.id.startswith(UNITY) and not self.is_set("network.channels")
+        return self.with_keys({"network.channels": "last"}) if is_known else self
+
     def unstaggered(self) -> Self:
         """For worlds that are played and not learnt from."""
-        return self.with_keys({"ppo.stagger": False})
+        config = self.with_keys({"ppo.stagger": False})
+        config._is_only_played = True
+        return config
+
+    @property
+    def is_only_played(self) -> bool:
+        return self._is_only_played
 
     def for_group(self, name: str) -> Self:
-        """This config with the group's own `network` and `ppo` keys in force."""
+        """This config with the group's own `network`, `ppo` and `signals` keys in force."""
         group = self.groups.get(name, GroupConfig())
-        return self.model_validate(
-            dict(self) | {"network": dict(self.network) | group.network, "ppo": dict(self.ppo) | group.ppo}
-        )
+        own = {key: dict(getattr(self, key)) | getattr(group, key) for key in ("network", "ppo", "signals")}
+        return self.model_validate(dict(self) | own)

@@ -1,17 +1,21 @@
 """The `unity` section of a config."""
 
+import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from jaxrl.config.section import Section
-from jaxrl.config.values import Count, Positive, Whole
+from jaxrl.config.values import Count, Positive, Whole, Word
 
 UNITY = "unity:"  # how an `env.id` begins
 EDITOR = "unity:editor"
+PLAYER_LOGS = "run_logs"  # in the run's folder
 BUILD_SUFFIXES = (".x86_64", ".x86", ".exe", ".app")
+_OWN_SUFFIXES = {"win32": (".exe",), "darwin": (".app",)}
 
 Port = Annotated[Count, Field(lt=2**16)]
 Int32 = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -25,6 +29,16 @@ class UnityConfig(Section):
     padded_to: Count | None = None
     """With memory, ML-Agents pads each life to a multiple of this, and counts the padding in its buffer and batch. So
     `buffer_size` and `ppo.minibatch_size` shrink once, by up to four times, to suit the lives seen at the start."""
+    model_every: Count | None = None
+    """Also leave `BEHAVIOUR/BEHAVIOUR-DECISIONS.onnx` after this many of a behaviour's decisions, and at the end. The
+    last `checkpoint.keep` of them stay."""
+    package_version: Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))] = None
+    """Of the scene's `com.unity.ml-agents`, as a run found it. The [model](unity.md#the-model-file) suits it."""
+    float_images: Annotated[Literal["auto", "declared"], Word] = "auto"
+    """Packages 3.0.0 to 4.0.0 send an uncompressed image with its channels last, and declare them first. `auto` allows
+    for that. `declared` does not, which suits a mended package, and is what runs of format version 1 keep."""
+    sac_as_ppo: bool = False
+    """Train the behaviours of a trainer config that ask for SAC by PPO, with ML-Agents' defaults for that."""
     args: Words = []
     """More command-line arguments for a build."""
     no_graphics: bool = False
@@ -55,11 +69,24 @@ class UnityConfig(Section):
     """Seconds for a build to connect, and to ask for each decision. The Editor is waited for without limit."""
 
 
+def release(package_version: str | None) -> tuple[int, ...]:
+    """`3.0.0-exp.1` as (3, 0, 0). It is empty if unknown."""
+    return tuple(map(int, re.findall(r"\d+", package_version or "")[:3]))
+
+
+def spellings(path: Path) -> list[Path]:
+    """What may be meant by a build's path. As for `mlagents-learn`, this system's suffix wins over another's."""
+    bare = path.with_suffix("") if path.suffix in BUILD_SUFFIXES else path
+    own = _OWN_SUFFIXES.get(sys.platform, BUILD_SUFFIXES[:2])
+    suffixes = dict.fromkeys([*({path.suffix} & set(own)), *own, str(path).removeprefix(str(bare)), *BUILD_SUFFIXES])
+    return [Path(f"{stem}{suffix}") for stem in (bare, bare / bare.absolute().name) for suffix in suffixes] + [bare]
+
+
 def pin_build(env_id: Any, folders: Iterable[Path]) -> Any:
     """Make a build's path absolute, from the first of `folders` that has it, so that a run opens from anywhere."""
     if not str(env_id).startswith(UNITY) or env_id.lower() == EDITOR:
         return env_id
     for path in (folder / Path(env_id.removeprefix(UNITY)).expanduser() for folder in folders):
-        if any(Path(f"{path}{suffix}").exists() for suffix in ("", *BUILD_SUFFIXES)):
+        if any(spelling.exists() for spelling in spellings(path)):
             return f"{UNITY}{path.absolute()}"
     return env_id

@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxrl.config.lessons import Lesson
-from jaxrl.config.schema import Config, GroupConfig, IntrinsicConfig
+from jaxrl.config.schema import Config, GroupConfig
 from jaxrl.config.section import Section
+from jaxrl.config.signals import CloningConfig, GailConfig, IntrinsicConfig
 from jaxrl.config.yaml_text import KeyPath
 from jaxrl.errors import ConfigError, suggest
 
@@ -89,7 +90,8 @@ def _suggest_key(path: KeyPath) -> str:
     if path[:2] == ("env", "params"):
         return suggest(path[-1], Lesson.model_fields)
     if path[0] == "signals" and len(path) > 2:
-        return suggest(path[-1], IntrinsicConfig.model_fields)
+        kinds: dict[str, type[Section]] = {"gail": GailConfig, "cloning": CloningConfig}
+        return suggest(path[-1], kinds.get(path[1], IntrinsicConfig).model_fields)
     if path[-1] in _ELSEWHERE:
         return f"Did you mean '{_ELSEWHERE[path[-1]]}'?"
     sections = {name: type(value) for name, value in Config() if isinstance(value, Section)}

@@ -48,12 +48,20 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of 1 MB for a config.")
-    # UTF-8, -16 or -32, with or without a BOM; or else what older Windows editors save.
+    return decoded(data)
+
+
+def decoded(data: bytes) -> str:
+    """UTF-8, -16 or -32, with or without a BOM; or else what older Windows editors save."""
     return (data and UnicodeDammit(data, [json.detect_encoding(data), "cp1252"]).unicode_markup) or ""
 
 
-def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
-    """The value in `text`, and the line of each key in it. `source` names the text in messages."""
+def parse(text: str, source: str, repeats: list[str] | None = None) -> tuple[Any, dict[KeyPath, int]]:
+    """The value in `text`, and the line of each key in it. `source` names the text in messages.
+
+    A key that is given twice is refused, unless there is a list of `repeats` to note that in. The last one then counts.
+    """
+    found = [] if repeats is None else repeats
     text = _PASTED_SPACES.sub(lambda spaces: spaces[0].replace("\u00a0", " "), text)
     try:
         _check_limits(text, source)
@@ -66,7 +74,9 @@ def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
             raise ConfigError(f"{source}, line {filled[1].start_mark.line + 1}: a second YAML document starts.")
         if not filled:
             return None, {}
-        lines = _key_lines(filled[0], (), source)
+        lines = _key_lines(filled[0], (), source, found)
+        if found and repeats is None:
+            raise ConfigError(found[0])
         return loader.construct_document(filled[0]), lines
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -110,21 +120,20 @@ def _check_limits(text: str, source: str) -> None:
             raise ConfigError(f"{source} has aliases that expand past the limit of 1 MB.")
 
 
-def _key_lines(node: yaml.Node, path: KeyPath, source: str) -> dict[KeyPath, int]:
-    """Refuses duplicate keys, and keeps keys such as `no` or `on` as the text that they are."""
+def _key_lines(node: yaml.Node, path: KeyPath, source: str, repeats: list[str]) -> dict[KeyPath, int]:
+    """Notes duplicate keys, and keeps keys such as `no` or `on` as the text that they are."""
     lines: dict[KeyPath, int] = {}
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            lines |= _key_lines(item, (*path, str(index)), source)
+            lines |= _key_lines(item, (*path, str(index)), source, repeats)
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             here, line = (*path, str(key.value)), key.start_mark.line + 1
             if here in lines and key.tag != _MERGE:
-                raise ConfigError(
-                    f"{source}, line {line}: the key '{key.value}' is given twice (first on line {lines[here]})."
-                )
+                first = lines[here]
+                repeats.append(f"{source}, line {line}: the key '{key.value}' is given twice (first on line {first}).")
             if key.tag in (_TAG + "bool", _TAG + "null") or path == ("groups",):
                 key.tag = _TAG + "str"
             lines[here] = line
-            lines |= _key_lines(value, here, source)
+            lines |= _key_lines(value, here, source, repeats)
     return lines

@@ -1,30 +1,32 @@
 """A stored run back in its worlds, as evaluation, video and timelines need it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
 import jax
 
+from jaxrl.config.load import ConfigSource
 from jaxrl.config.schema import Config
 from jaxrl.config.stored import as_stored
-from jaxrl.deploy.opponent import Opponent, read_rival
+from jaxrl.deploy.contenders import Cast, Contender, Roles, Source, Stored, Trusted, own_code, read_contender
+from jaxrl.deploy.evaluator import TICK_CAP
+from jaxrl.deploy.opponent import Opponent
 from jaxrl.envs.registry import config_and_env, open_worlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
-from jaxrl.policy.model import RandomModel, build_models, learning
+from jaxrl.policy.fixed import regrouped
+from jaxrl.policy.model import RandomModel, learning
 from jaxrl.rollout.collector import PlayersFor
 from jaxrl.rollout.players import Players
 from jaxrl.runtime.devices import find_device, use_compilation_cache
-from jaxrl.slots.spec import WorldSpec
+from jaxrl.slots.spec import GroupSpec, WorldSpec
 from jaxrl.storage.policies import check_fits, read_policies, stored_spaces, weights_from
 from jaxrl.storage.run_config import config_source
-
-TICK_CAP = 10_000  # for an episode, unless env.max_episode_ticks is set
 
 
 def checked_count(number: Any) -> int:
@@ -38,54 +40,99 @@ class Replay:
     config: Config
     worlds: Worlds
     players_for: PlayersFor
+    cast: Callable[[Contender], Cast] = lambda contender: ({}, {})  # for the groups that the run has learnt
+    groups: Collection[str] = ()  # those groups
+
+
+def for_playing(config: Config, most_worlds: int) -> Config:
+    return config.unstaggered().with_env(
+        max_episode_ticks=config.env.max_episode_ticks or TICK_CAP,
+        num_envs=min(config.env.num_envs, most_worlds),
+        workers=config.env.workers if most_worlds > 1 else 0,
+    )
 
 
 @contextmanager
 def replaying(
-    run_dir: str | os.PathLike[str],
+    run: str | os.PathLike[str] | Stored,
     env: Any,
     overrides: Mapping[str, Any],
     most_worlds: int,
     *,
     best: bool = False,
     deterministic: bool = False,
-    against: str | os.PathLike[str] | None = None,
+    against: Source | Contender | None = None,
     trust_code: bool = False,
     rendered: bool = False,
+    stand_in: Contender | None = None,
 ) -> Iterator[Replay]:
-    checkpoint, arrays = read_policies(run_dir, best)
+    """A `stand_in` plays the groups that the run has learnt, in its place."""
+    run = run if isinstance(run, Stored) else Stored(*read_policies(run, best))
+    checkpoint = run.checkpoint
     # A run trained on a GPU must still open on a laptop.
     config, env = config_and_env(config_source(checkpoint.path), env, {"platform": "auto", **overrides})
-    config = (
-        as_stored(config)
-        .unstaggered()
-        .with_env(
-            max_episode_ticks=config.env.max_episode_ticks or TICK_CAP,
-            num_envs=min(config.env.num_envs, most_worlds),
-            workers=config.env.workers if most_worlds > 1 else 0,
-        )
-    )
-    rival = None if against is None else read_rival(against)
+    config = for_playing(as_stored(config), most_worlds)
+    rival = against if against is None or isinstance(against, Contender) else read_contender(against)
+    roles, trusted = Roles(config), None if trust_code else own_code(config)
     use_compilation_cache()
     with (
         jax.default_device(find_device(config.platform)),
         open_worlds(config, env, stored_spaces(checkpoint), rendered) as worlds,
     ):
         first_spec = worlds.spec
-        models = build_models(first_spec, config)
+        models = roles.models(first_spec)
         trained = learning(models)
         check_fits(checkpoint, trained, unused=models.keys() - trained.keys())
-        weights = jax.device_put(weights_from(arrays, trained))
-        own_code = [config.env.id, *(name for model in trained.values() for name in model.config.users_code)]
-        trusted = None if trust_code else own_code
-        opponent = None if against is None else Opponent(rival, first_spec, worlds.count, trusted)
+        cast_of = partial(_cast, {name: first_spec.groups[name] for name in trained}, trusted)
+        cast, weights = cast_of(stand_in) if stand_in else ({}, weights_from(run.arrays, trained))
+        weights = jax.device_put(weights)
+        opponent = rival and Opponent(rival, first_spec, worlds.count, trusted)
 
         @cache
         def players_for(spec: WorldSpec) -> Players:
             """A group that training never met plays at random."""
-            unmet = {name: RandomModel(group) for name, group in spec.groups.items() if name not in trained}
-            fitted = models if spec is first_spec else build_models(spec, config)
-            players = Players(spec, fitted | unmet, weights, deterministic=deterministic)
+            fitted = models if spec is first_spec else roles.models(spec)
+            unmet = {name: RandomModel(spec.groups[name]) for name in learning(fitted) if name not in trained}
+            others = {name: regrouped(model, spec.groups[name]) for name, model in cast.items()}
+            players = Players(spec, fitted | unmet | others, weights, deterministic=deterministic)
             return opponent.joins(players) if opponent else players
 
-        yield Replay(config, worlds, players_for)
+        yield Replay(config, worlds, players_for, cast_of, list(trained))
+
+
+@contextmanager
+def standing_in(
+    player: Contender,
+    source: ConfigSource,
+    env: Any,
+    overrides: Mapping[str, Any],
+    most_worlds: int,
+    deterministic: bool,
+    trust_code: bool,
+) -> Iterator[Replay]:
+    """In a config's world, `player` takes the place of the groups that would learn. Those it cannot play are random."""
+    config, env = config_and_env(source, env, {"platform": "auto", **overrides})
+    config = for_playing(config, most_worlds)
+    roles = Roles(config)
+    use_compilation_cache()
+    with jax.default_device(find_device(config.platform)), open_worlds(config, env) as worlds:
+        free = {name: group for name, group in worlds.spec.groups.items() if not config.is_fixed(name)}
+        cast, weights = player.cast(free, None if trust_code else own_code(config))
+        weights = jax.device_put(weights)
+
+        @cache
+        def players_for(spec: WorldSpec) -> Players:
+            models = {
+                name: regrouped(cast[name], own) if name in cast else RandomModel(own)
+                for name, own in spec.groups.items()
+            }
+            return Players(spec, models | roles.fixed(spec), weights, deterministic=deterministic)
+
+        yield Replay(config, worlds, players_for, groups=list(cast))
+
+
+def _cast(groups: Mapping[str, GroupSpec], trusted: Trusted, contender: Contender) -> Cast:
+    models, weights = contender.cast(groups, trusted)
+    if missing := groups.keys() - models.keys():
+        raise ConfigError(f"One of the players has no policy for the group {', '.join(sorted(missing))}.")
+    return models, weights

@@ -11,9 +11,13 @@ from jaxrl.storage import policy_file
 from jaxrl.storage.policies import read_policies, rebuild, stored_network, weights_from
 
 
+def is_export(path: Path) -> bool:
+    return path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
+
+
 def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, trust_code: bool) -> tuple[Model, Weights]:
     path = Path(path).expanduser()
-    is_file = path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
+    is_file = is_export(path)
     if is_file and path.suffix in (".onnx", ".stablehlo"):
         raise ConfigError(f"{path} is for another runtime. jaxrl opens run folders and safetensors files.")
     if is_file and best:

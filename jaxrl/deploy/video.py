@@ -104,7 +104,9 @@ def _jax_frames(replay: Replay, worlds: JaxWorlds) -> Frames:
         else:
             state, trajectory, faults = tick(players.weights, state, now, conditions)
             done = bool(trajectory.world.done.any())
-        raise_first(faults)
+        if faults.found:
+            players.raise_failures()
+            raise_first(faults)
         yield _picture(partial(render, jax.tree.map(_first, state.worlds.env))), done
 
 

@@ -9,9 +9,9 @@ from jaxrl.config.load import NOT_SAVED
 from jaxrl.config.references import resolve
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
-from jaxrl.envs.global_luck import seed_globals
 from jaxrl.envs.host.recognition import from_old_gym, is_rllibs
 from jaxrl.errors import ConfigError, suggest, users_code
+from jaxrl.runtime.global_luck import seed_globals
 
 _ONE_DICT = ("config", "env_config", "cfg", "env_cfg", "env_context")  # what RLlib's constructors call it
 

@@ -40,7 +40,7 @@ def group_of(agent: Hashable, spaces: Spaces, known: Mapping[str, Spaces], confi
     for name, theirs in known.items():
         if name not in patterns and theirs == spaces:
             return name
-    stem = re.sub(r"[\W_]*\d+\W*$", "", _text(agent)) or SOLE_GROUP  # archer_0 founds the group archer
+    stem = re.sub(r"[\W_]*\d+\W*$", "", agent_text(agent)) or SOLE_GROUP  # archer_0 founds the group archer
     candidates = [stem, *(f"{stem}_{number}" for number in range(2, len(known) + len(patterns) + 2))]
     return next(name for name in candidates if name not in known and name not in patterns)
 
@@ -55,7 +55,7 @@ def team_of(agent: Hashable, config: Config) -> int:
         return 0
     name = _first_match(agent, config.env.teams)
     if name is None:
-        raise ConfigError(f"The agent '{_text(agent)}' matches no pattern in env.teams: {config.env.teams}.")
+        raise ConfigError(f"The agent '{agent_text(agent)}' matches no pattern in env.teams: {config.env.teams}.")
     return list(config.env.teams).index(name)
 
 
@@ -63,11 +63,11 @@ def _patterns(config: Config) -> dict[str, list[str]]:
     return {name: group.agents for name, group in config.groups.items() if group.agents}
 
 
-def _text(agent: Hashable) -> str:
+def agent_text(agent: Hashable) -> str:
     return "_".join(map(str, agent)) if isinstance(agent, tuple) else str(agent)
 
 
 def _first_match(agent: Hashable, patterns: Mapping[str, list[str]]) -> str | None:
-    text = _text(agent)
+    text = agent_text(agent)
     matches = (name for name, of_name in patterns.items() if any(text == p or fnmatchcase(text, p) for p in of_name))
     return next(matches, None)

@@ -14,7 +14,6 @@ from jaxrl.config.validate import mistake_at
 from jaxrl.envs.builtin.ecosystem import Ecosystem
 from jaxrl.envs.builtin.team_arena import arena
 from jaxrl.envs.builtin.walk import Walk
-from jaxrl.envs.global_luck import restoring_globals
 from jaxrl.envs.host import gymnasium, pettingzoo
 from jaxrl.envs.host.factory import open_host_worlds
 from jaxrl.envs.host.recognition import is_python
@@ -25,6 +24,7 @@ from jaxrl.envs.making import Maker
 from jaxrl.envs.naming import Spaces
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest, users_code, warn
+from jaxrl.runtime.global_luck import restoring_globals
 from jaxrl.slots.contract import SlotEnv
 
 BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": arena, "ecosystem": Ecosystem, "walk": Walk}
@@ -39,6 +39,7 @@ LIBRARIES = {
     "brax": brax.factory,
 }
 OBJECT = "object"  # stands in a saved config for an environment that was passed from Python
+NO_WORLD = "none"  # of a run that was cloned from logs alone
 _PLAIN = (str, int, float, list, PathLike, type(None))  # what a config itself has to refuse or read
 
 
@@ -92,7 +93,7 @@ def open_worlds(
         if kind := jax_kind(made):
             with users_code():  # an adapter looks at a first reset
                 slot_env = kind.adapt(config)
-            yield JaxWorlds(slot_env, config, kind.name)
+            yield _from_package(JaxWorlds(slot_env, config, kind.name), made)
             return
         if not is_python(made):
             raise ContractError(
@@ -102,7 +103,25 @@ def open_worlds(
         if rendered and ready_made is None:
             made, make = _rendering(made, make)
         with closing(open_host_worlds(made, make, ready_made, known or {})) as worlds:
-            yield worlds
+            yield _from_package(worlds, made)
+
+
+def is_jax_world(config: Config, env: Any) -> bool:
+    if env is None and config.env.id.startswith(UNITY):
+        return False
+    with restoring_globals():
+        make, ready_made = _maker(config, env)
+        if jax_kind(made := make()):
+            return True
+        with users_code():
+            getattr(made if ready_made is None else None, "close", lambda: None)()
+    return False
+
+
+def _from_package(worlds: Worlds, env: Any) -> Worlds:
+    env = env[0] if isinstance(env, tuple) else env  # gymnax.make gives (env, params)
+    worlds.package = type(getattr(env, "unwrapped", env)).__module__.partition(".")[0]
+    return worlds
 
 
 def _maker(config: Config, env: Any) -> tuple[Maker, Any]:
@@ -152,6 +171,10 @@ def _find(env_id: str) -> Any:
         return BUILT_IN[env_id.lower()]
     if kind in LIBRARIES:
         return LIBRARIES[kind](name)
+    if env_id == NO_WORLD:
+        raise ConfigError(
+            "this run was cloned from a table alone. To play in a world, clone it with env.id naming that."
+        )
     if kind == OBJECT:
         raise ConfigError(f"the world was the Python object {name}. Pass it again, as env=, from Python.")
     if env_id.endswith(".py"):

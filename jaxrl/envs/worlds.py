@@ -13,6 +13,8 @@ class Worlds:
     kind: str  # of environment, for `check`
     stat_names: Sequence[str] = ()
     has_infos = False  # its statistics are by life, and a name is not known until a life ends with it
+    has_cases = False  # each episode can be seeded by itself, so that there is a fixed test set
+    package = ""  # that the environment comes from
     is_fixed = True  # in number, so that they can be spread over devices
 
     def settled(self, config: Config) -> Config:

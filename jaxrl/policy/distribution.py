@@ -58,11 +58,13 @@ class Distribution(struct.PyTreeNode):
         return Action(_largest(self.log_probs), self.mean)
 
     def log_prob(self, action: Action) -> jax.Array:
-        picks = _cut(action.discrete, [block.shape[-2] for block in self.log_probs])
-        discrete = sum(map(_chosen, self.log_probs, picks))
+        discrete = self.log_prob_of_choices(action.discrete)
         z = (action.continuous - self.mean) * jnp.exp(-self.log_std)
         gaussian = -0.5 * (z * z + _LOG_2PI) - self.log_std
         return discrete + gaussian.sum(-1)
+
+    def log_prob_of_choices(self, discrete: jax.Array) -> jax.Array | int:
+        return sum(map(_chosen, self.log_probs, _cut(discrete, [block.shape[-2] for block in self.log_probs])))
 
     def entropy(self) -> jax.Array:
         gaussian = self.log_std + 0.5 * (1 + _LOG_2PI)

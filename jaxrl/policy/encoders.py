@@ -4,7 +4,7 @@ Each part's encoder takes `[batch, ...]`, as `Input.prepare` gives it, and retur
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,14 +15,12 @@ from gymnasium import spaces
 
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, users_code
+from jaxrl.policy.cnn import Cnn, Shape
 from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, MLP, Input
-from jaxrl.policy.layers import ModuleList, Table, dense, digits
+from jaxrl.policy.layers import ModuleList, Table, dense
 from jaxrl.policy.users_modules import users_module
-from jaxrl.runtime.backend import backend
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spaces import choices_of, shape_of, stored_dtype
-
-Shape = tuple[int, ...]
 
 
 class Flat(nnx.Module):
@@ -62,66 +60,6 @@ class Embedding(nnx.Module):
         return jnp.take(self.table[...], rows, axis=0, mode="clip").reshape(len(part), self.size)
 
 
-class Convolution(nnx.Module):
-    """On a CPU it is one matrix product over patches, since XLA's own convolution is many times slower to train there.
-
-    With a `stride` above 1 the kernel is twice that and the image is padded. Otherwise it is 3 x 3, unpadded.
-    """
-
-    def __init__(self, shape: Shape, stride: int, channels: int, rngs: nnx.Rngs) -> None:
-        self.stride = stride
-        *sides, inputs = jax.eval_shape(self._patches, jax.ShapeDtypeStruct((1, *shape), jnp.float32)).shape[1:]
-        self.shape = (*sides, channels)
-        self.mix = dense(inputs, channels, rngs)
-
-    def __call__(self, image: jax.Array) -> jax.Array:
-        return jax.nn.relu(self._convolve(image) if backend().is_accelerator else self.mix(self._patches(image)))
-
-    def geometry(self, sides: Sequence[int]) -> tuple[list[tuple[int, int]], list[int]]:
-        """For each of an image's two sides: the padding before and after it, and the window's size in blocks."""
-        if self.stride == 1:
-            return [(0, 0), (0, 0)], [min(side, 3) for side in sides]
-        extras = [self.stride + -side % self.stride for side in sides]
-        return [(extra // 2, extra - extra // 2) for extra in extras], [2, 2]
-
-    def _convolve(self, image: jax.Array) -> jax.Array:
-        """The same weights, rearranged from the order of `_patches`, so that cuDNN can take them."""
-        assert self.mix.bias is not None
-        stride, (padding, (height, width)) = self.stride, self.geometry(image.shape[1:3])
-        kernel = self.mix.kernel[...].reshape(height, width, stride, stride, image.shape[-1], -1).swapaxes(1, 2)
-        kernel = kernel.reshape(height * stride, width * stride, image.shape[-1], -1)
-        options: dict[str, Any] = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "precision": digits(kernel)}
-        mixed = jax.lax.conv_general_dilated(image.astype(kernel.dtype), kernel, (stride, stride), padding, **options)
-        return (mixed + self.mix.bias[...]).astype(kernel.dtype)
-
-    def _patches(self, image: jax.Array) -> jax.Array:
-        stride, (padding, window) = self.stride, self.geometry(image.shape[1:3])
-        if stride > 1:  # fold each stride x stride block into channels; a patch is then 2 x 2 blocks
-            image = jnp.pad(image, [(0, 0), *padding, (0, 0)])
-            count, height, width, _ = image.shape
-            blocks = image.reshape(count, height // stride, stride, width // stride, -1).swapaxes(2, 3)
-            image = jax.lax.collapse(blocks, 3)
-        height, width = (side - size + 1 for side, size in zip(image.shape[1:3], window, strict=True))
-        return jnp.concatenate([image[:, y : y + height, x : x + width] for y, x in np.ndindex(*window)], axis=-1)
-
-
-class Cnn(nnx.Module):
-    """Strided convolutions until the image is at most 12 pixels across, then one of 3 x 3."""
-
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        layers: list[Convolution] = []
-        while not layers or layers[-1].stride > 1:
-            stride = 1 if max(shape[:2]) <= 12 else 4 if min(shape[:2]) >= 64 and not layers else 2
-            layers.append(Convolution(shape, stride, 32 if layers else 16, rngs))
-            shape = layers[-1].shape
-        self.layers, self.size = ModuleList(layers), math.prod(shape)
-
-    def __call__(self, image: jax.Array) -> jax.Array:
-        for layer in self.layers:
-            image = layer(image)
-        return image.reshape(len(image), self.size)
-
-
 class Attention(nnx.Module):
     """Each head takes a weighted mean of the entities that are present, in any order and any number."""
 
@@ -159,15 +97,19 @@ class UsersEncoder(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    """Each part has its own encoder; dense layers then mix them."""
+    """Each part has its own encoder; dense layers then mix them. Goals scale their units (FiLM, Perez et al., 2018)."""
 
     def __init__(self, inputs: Mapping[str, Input], config: NetworkConfig, rngs: nnx.Rngs) -> None:
         samples = {name: _sample(part) for name, part in inputs.items()}
         self.ranks = tuple((name, sample.ndim - 1) for name, sample in samples.items())
-        self.parts = ModuleList([_build(inputs[name], sample, rngs) for name, sample in samples.items()])
+        self.parts = ModuleList([_build(inputs[name], sample, config, rngs) for name, sample in samples.items()])
         widths = [sum(part.size for part in self.parts)] + [config.hidden] * config.layers
         self.layers = ModuleList([dense(width, config.hidden, rngs) for width in widths[:-1]])
         self.size = widths[-1]
+        self.goals = tuple(index for index, part in enumerate(inputs.values()) if part.is_goal and config.layers)
+        if self.goals:
+            size = sum(self.parts[index].size for index in self.goals)
+            self.film = ModuleList([dense(size, config.hidden, rngs, gain=1.0) for _ in self.layers])
 
     def __call__(self, obs: Obs) -> jax.Array:
         """Any leading axes are merged, so that the work is a few large matrix products."""
@@ -176,8 +118,11 @@ class Encoder(nnx.Module):
             batch = obs[name].shape[: obs[name].ndim - rank]
             features.append(encode(jax.lax.collapse(obs[name], 0, len(batch))))
         x = jnp.concatenate(features, axis=-1)
-        for layer in self.layers:
-            x = jax.nn.relu(layer(x))
+        for number, layer in enumerate(self.layers):
+            x = layer(x)
+            if self.goals:
+                x *= 1 + self.film[number](jnp.concatenate([features[index] for index in self.goals], axis=-1))
+            x = jax.nn.relu(x)
         return x.reshape(*batch, -1)
 
 
@@ -187,12 +132,12 @@ def _sample(part: Input) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda batch: part.prepare(batch, None), stored)
 
 
-def _build(part: Input, sample: jax.ShapeDtypeStruct, rngs: nnx.Rngs) -> Any:
+def _build(part: Input, sample: jax.ShapeDtypeStruct, config: NetworkConfig, rngs: nnx.Rngs) -> Any:
     shape = sample.shape[1:]
     if part.encoder == MLP:
         return OneHot(part.space) if isinstance(part.space, spaces.Discrete | spaces.MultiDiscrete) else Flat(shape)
     if part.encoder == EMBEDDING:
         return Embedding(part.space, rngs)
     if part.encoder in (CNN, ATTENTION):
-        return (Cnn if part.encoder == CNN else Attention)(shape, rngs)
+        return Cnn(shape, config.cnn, rngs) if part.encoder == CNN else Attention(shape, rngs)
     return UsersEncoder(part.encoder, sample, rngs)

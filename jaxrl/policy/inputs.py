@@ -12,7 +12,7 @@ from jaxrl.arrays.moments import Moments
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.policy.normalize import normalize
-from jaxrl.slots.spaces import PaddedEntities, choices_of, shape_of, size_of
+from jaxrl.slots.spaces import Goal, PaddedEntities, choices_of, shape_of, size_of
 from jaxrl.slots.spec import GroupSpec
 
 MLP, CNN, EMBEDDING, ATTENTION = BUILT_IN = ("mlp", "cnn", "embedding", "attention")
@@ -29,6 +29,7 @@ class Input:
     is_sequence: bool  # its last column only flags the rows that are in use
     least_spread: float
     axes: tuple[int, ...] = ()  # of a picture: its height and width, then those that merge into its channels
+    is_goal: bool = False
 
     @property
     def moments_shape(self) -> tuple[int, ...] | None:
@@ -88,12 +89,14 @@ def plan_inputs(group: GroupSpec, config: NetworkConfig) -> dict[str, Input]:
         # A stack stays as it is for the runs and the users' modules that have always had it so.
         if natural == CNN and len(axes) == 4 and (config.channels == "square" or ":" in config.encoders.get(name, "")):
             natural = MLP
+        natural = MLP if natural == CNN and config.cnn == "none" else natural
         encoder = config.encoders.get(name, natural)
         if ":" not in encoder:
             encoder = _checked(encoder.lower(), name, space, is_sequence=name in group.sequences)
         if size_of(space):
             form = natural if ":" in encoder else encoder
-            inputs[name] = Input(space, encoder, form, name in group.sequences, config.least_spread, axes)
+            is_goal = config.goals and isinstance(space, Goal)
+            inputs[name] = Input(space, encoder, form, name in group.sequences, config.least_spread, axes, is_goal)
     return inputs
 
 

@@ -41,6 +41,8 @@ class Model:
     `mates` holds, for each group that its critic attends over, how many at most and how wide each is seen.
     """
 
+    always_draws = False
+
     def __init__(self, group: GroupSpec, config: NetworkConfig, mates: Mates | None = None) -> None:
         self.group, self.config, self.teammates = group, config, dict(sorted((mates or {}).items()))
         lists = {teammates.part_name(name): teammates.list_space(*sizes) for name, sizes in self.teammates.items()}
@@ -102,6 +104,14 @@ class Model:
         memory, features = network.tower(self.prepare(weights, obs), memory, None)
         return network.decide(features, mask), memory
 
+    def replay_actor(
+        self, weights: Weights, obs: Obs, mask: jax.Array, stored: jax.Array, reload: jax.Array
+    ) -> tuple[Distribution, jax.Array]:
+        """The same for packed rows, with the memory after their last step."""
+        network = self.network(weights)
+        memory, features = network.tower(self.prepare(weights, obs), stored, reload)
+        return network.decide(features, mask), memory if self.is_recurrent else stored[-1]
+
     def with_bounded_spread(self, params: Params) -> Params:
         """A spread that is wider than the Box explores no more, while the entropy bonus would go on widening it."""
         if not self.group.actions.continuous_size:  # on several devices, JAX 0.11.2 segfaults on a constant of size 0
@@ -120,8 +130,12 @@ class Model:
 
 
 class RandomModel(Model):
-    """Uniform over the allowed actions, and a unit Gaussian over continuous ones. It takes no weights."""
+    """Uniform over the allowed actions, and a unit Gaussian over continuous ones. It takes no weights.
 
+    It is also the base of all others that do not learn.
+    """
+
+    always_draws = True  # also where the most likely action is asked for
     memory_fits_float16 = True
 
     def __init__(self, group: GroupSpec) -> None:
@@ -131,7 +145,8 @@ class RandomModel(Model):
         self, weights: Any, obs: Obs, mask: jax.Array, memory: MemoryState, reload: jax.Array | None = None
     ) -> tuple[Distribution, jax.Array, MemoryState]:
         values = jnp.zeros((*mask.shape[:-1], 2), jnp.float32)
-        return self.apply_actor(weights, obs, mask, memory.actor)[0], values, memory
+        distribution, actor = self.apply_actor(weights, obs, mask, memory.actor)
+        return distribution, values, memory.replace(actor=actor)
 
     def apply_actor(self, weights: Any, obs: Obs, mask: jax.Array, memory: jax.Array) -> tuple[Distribution, jax.Array]:
         layout, batch = self.group.actions, mask.shape[:-1]
@@ -141,7 +156,7 @@ class RandomModel(Model):
 
 def build_models(spec: WorldSpec, config: Config) -> dict[str, Model]:
     return {
-        name: RandomModel(group) if config.plays_randomly(name) else _build(spec, name, config.for_group(name).network)
+        name: RandomModel(group) if config.is_fixed(name) else _build(spec, name, config.for_group(name).network)
         for name, group in spec.groups.items()
     }
 

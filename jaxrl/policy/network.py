@@ -15,6 +15,7 @@ from jaxrl.policy.layers import Dense, Table, dense
 from jaxrl.policy.memory.base import Memory
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
 from jaxrl.policy.memory.mingru import MinGRU
+from jaxrl.policy.memory.traces import Traces
 from jaxrl.policy.memory.users import UsersMemory
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spec import GroupSpec
@@ -22,6 +23,7 @@ from jaxrl.slots.spec import GroupSpec
 OWN, TEAM = 0, 1  # along the last axis of every value: the heads for the agent's own reward, and for its team's
 CRITIC_PARTS = ("critic_tower", "critic")  # of `Network`, which acting does not need
 _ACTOR_GAINS = {"orthogonal": 0.01, "fan_in": 0.2}
+_FOR_CHOICES = 0.5  # under `fan_in`: with larger last weights, a small step in the layers before them does more
 
 
 class MemoryState(struct.PyTreeNode):
@@ -68,7 +70,10 @@ class Network(nnx.Module):
         self.tower = Tower({name: part for name, part in inputs.items() if name in group.actor_inputs}, config, rngs)
         self.critic_tower = None if config.critic == "shared" else Tower(inputs, config, rngs)
         outputs = self.layout.mask_width + self.layout.continuous_size
-        self.actor = Head(self.tower.size, config.hidden, outputs, _ACTOR_GAINS[config.init], rngs)
+        gain = (
+            _FOR_CHOICES if config.init == "fan_in" and not self.layout.continuous_size else _ACTOR_GAINS[config.init]
+        )
+        self.actor = Head(self.tower.size, config.hidden, outputs, gain, rngs)
         # From zero, the head for a reward that the world never gives stays at exactly zero.
         self.critic = Head((self.critic_tower or self.tower).size, config.hidden, 2, 0.0, rngs)
         self.log_std = nnx.Param(jnp.full(self.layout.continuous_size, math.log(config.initial_std), jnp.float32))
@@ -101,6 +106,8 @@ def new_memory(config: NetworkConfig, inputs: int, rngs: nnx.Rngs) -> Memory | N
             return GRU(inputs, width, rngs)
         case "mingru":
             return MinGRU(inputs, width, config.memory_layers, rngs)
+        case "traces":
+            return Traces(inputs, width, config.memory_layers, rngs)
     return UsersMemory(config.memory, inputs, width, rngs)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.config.schema import PPOConfig
+from jaxrl.demos.demonstrations import Demonstrations
 
 
 class Hyper(struct.PyTreeNode):
@@ -22,7 +23,8 @@ class Hyper(struct.PyTreeNode):
     adam_epsilon: chex.Numeric
     max_grad_norm: chex.Numeric
     target_kl: chex.Numeric
-    strengths: dict[str, chex.Numeric]  # of the exploration bonuses
+    strengths: dict[str, chex.Numeric]  # of the built-in signals
+    demos: dict[str, Demonstrations]  # by signal. As constants they would be compiled into the program
 
     @classmethod
     def at(cls, progress: float, config: PPOConfig, floor: float = 1) -> Self:
@@ -44,7 +46,7 @@ class Hyper(struct.PyTreeNode):
             "max_grad_norm": config.max_grad_norm or math.inf,
             "target_kl": config.target_kl or math.inf,
         }
-        return cls(**{name: np.float32(value) for name, value in values.items()}, strengths={})
+        return cls(**{name: np.float32(value) for name, value in values.items()}, strengths={}, demos={})
 
 
 def _remaining(schedule: str, progress: float) -> float:

@@ -11,6 +11,7 @@ from jaxrl.config.schema import PPOConfig
 from jaxrl.policy.model import Model, Weights
 from jaxrl.ppo.optimizer import OptimizerState, init_optimizer
 from jaxrl.signals.calls import Signals, States, has_loss, init_state, trained_part
+from jaxrl.signals.cloning import Cloning
 from jaxrl.signals.intrinsic import Intrinsic
 
 
@@ -21,6 +22,7 @@ class GroupSetup:
     model: Model
     ppo: PPOConfig
     signals: Signals = field(default_factory=dict)
+    world_reward: bool = True
 
     @property
     def row_length(self) -> int:
@@ -30,6 +32,10 @@ class GroupSetup:
     @property
     def with_loss(self) -> Signals:
         return {name: signal for name, signal in self.signals.items() if has_loss(signal)}
+
+    @property
+    def cloning(self) -> dict[str, Cloning]:
+        return {name: signal for name, signal in self.signals.items() if isinstance(signal, Cloning)}
 
     @property
     def intrinsic(self) -> dict[str, Intrinsic]:

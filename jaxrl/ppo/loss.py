@@ -1,5 +1,7 @@
 """The PPO loss on one minibatch of packed rows."""
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,11 @@ from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup
 from jaxrl.ppo.usage_floor import floor_loss, usage_of
 from jaxrl.rollout.trajectory import Decision
+from jaxrl.runtime import collectives
 from jaxrl.signals import calls
+from jaxrl.signals.gail import Gail
 from jaxrl.signals.intrinsic import Intrinsic
-from jaxrl.signals.signal import PolicyOutputs, Transitions
+from jaxrl.signals.signal import PolicyOutputs, Signal, Transitions
 from jaxrl.signals.transitions import without_padding
 
 # Far outside its Box, all of a mean's samples are clipped to one action, and nothing would lead it back.
@@ -33,6 +37,7 @@ class Batch(struct.PyTreeNode):
     reload: jax.Array
     transitions: Transitions | None = None  # the same decisions in one row, if a signal has a loss
     intrinsic_targets: dict[str, jax.Array] = struct.field(default_factory=dict)
+    key: Any = None  # for drawing demonstrations
 
 
 class LossSums(struct.PyTreeNode):
@@ -76,7 +81,7 @@ def ppo_loss(
         entropy=distribution.entropy(),
         approx_kl=ratio - 1 - log_ratio,
         clip_fraction=ratio != clipped,
-        signals=_signal_losses(setup, weights, states, batch, (distribution, value, features)),
+        signals=_signal_losses(setup, weights, states, batch, hyper, (distribution, value, features)),
     )
     terms = jax.tree.map(lambda term: jnp.where(batch.valid, term, 0).astype(jnp.float32), terms)
     usage = [usage_of(block, batch.valid) for block in distribution.log_probs if block.size]
@@ -95,9 +100,10 @@ def _signal_losses(
     weights: Weights,
     states: calls.States,
     batch: Batch,
+    hyper: Hyper,
     outputs: tuple[Distribution, jax.Array, jax.Array],
 ) -> dict[str, jax.Array]:
-    if batch.transitions is None:
+    if (transitions := batch.transitions) is None:
         return {}
     index, layout = without_padding(jnp.arange(batch.valid.size), batch.valid.ravel()), setup.model.group.actions
     distribution, value, features, action = take(merge_axes((*outputs, batch.decision.choice.action), 2), index)
@@ -109,10 +115,12 @@ def _signal_losses(
         distribution.entropy(),
         features.astype(jnp.float32),
     )
-    losses = {
-        name: signal.losses(states[name], weights, batch.transitions, batch.intrinsic_targets[name].ravel()[index])
-        if isinstance(signal, Intrinsic)
-        else calls.losses(signal, states[name], batch.transitions, policy)
-        for name, signal in setup.with_loss.items()
-    }
-    return {name: loss.reshape(batch.valid.shape) for name, loss in losses.items()}
+
+    def loss_of(name: str, signal: Signal) -> jax.Array:
+        if isinstance(signal, Intrinsic):
+            return signal.losses(states[name], weights, transitions, batch.intrinsic_targets[name].ravel()[index])
+        if isinstance(signal, Gail):
+            return signal.losses(states[name], weights, transitions, hyper.demos[name], collectives.own_key(batch.key))
+        return calls.losses(signal, states[name], transitions, policy)
+
+    return {name: loss_of(name, signal).reshape(batch.valid.shape) for name, signal in setup.with_loss.items()}

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.arrays.packed import positions
+from jaxrl.arrays.packed import positions, take
+from jaxrl.rollout.kept_memories import BLANK, window_of
 from jaxrl.runtime import collectives
 
 
@@ -16,10 +17,11 @@ class PackedRows(struct.PyTreeNode):
     valid: jax.Array
     reload: jax.Array  # start from the memory that was stored when acting
     filled: jax.Array
+    source: jax.Array | None = None  # that memory's place, if only some were kept
 
 
-def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int) -> PackedRows:
-    """PackedRows of `length` from the `ready` decisions, slot by slot and in order of time within a slot.
+def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int, stride: int = 1) -> PackedRows:
+    """Rows of `length` from the `ready` decisions, slot by slot and in order of time within a slot.
 
     Memory flows from one step of a row to the next only if they are successive decisions of one life in
     this rollout. The arguments are `[1 + time, world, slot]`, where row 0 was carried over.
@@ -34,7 +36,11 @@ def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int) ->
     # A count that rises by 1 at each decision, and by 1 more at anything that memory must not flow across.
     barrier = jnp.roll(ended, 1, axis=0).at[:2].set(True)
     counter = jnp.cumsum(slot_major(decided.astype(jnp.int32) + barrier))
-    stream = _stream(slot_major(ready), length)
+    if stride > 1:
+        is_kept, sources = map(slot_major, _kept_memories(decided, ended, stride))
+        stream = _stream_cut_at(slot_major(ready), is_kept, counter, length, stride)
+    else:
+        stream = _stream(slot_major(ready), length)
     valid = stream < ready.size
     stream = jnp.where(valid, stream, 0)
     follows = (jnp.diff(counter[stream], axis=1) == 1) & valid[:, :-1]
@@ -43,6 +49,7 @@ def pack(ready: jax.Array, decided: jax.Array, ended: jax.Array, length: int) ->
         valid=valid,
         reload=~valid | ~jnp.pad(follows, ((0, 0), (1, 0))),
         filled=valid.any(1).sum(dtype=jnp.int32),
+        source=sources[stream] if stride > 1 else None,
     )
 
 
@@ -51,6 +58,32 @@ def _stream(flags: jax.Array, length: int) -> jax.Array:
     rows = -(-len(flags) // length) + (collectives.device_count() > 1)
     stream = positions(flags, rows * length)
     return jnp.roll(stream, collectives.total_before(flags.sum()) % length).reshape(rows, length)
+
+
+def _kept_memories(decided: jax.Array, ended: jax.Array, stride: int) -> tuple[jax.Array, jax.Array]:
+    """Which decisions are the last of their window, and where a row that reloads at each finds its memory.
+
+    Any other that a row reloads at is its life's first in the rollout.
+    """
+    windows = window_of(jnp.arange(len(decided)) - 1, stride)[:, None, None]
+    so_far = jnp.cumsum(decided, axis=0)
+    is_last = so_far == take(so_far, windows.ravel() * stride + 1)
+    slots = jnp.arange(decided[0].size).reshape(decided.shape[1:])
+    is_newborn = jnp.cumsum(ended, axis=0) > ended
+    return is_last, jnp.where(is_last, windows * slots.size + slots, jnp.where(is_newborn, BLANK, slots))
+
+
+def _stream_cut_at(flags: jax.Array, is_kept: jax.Array, counter: jax.Array, length: int, stride: int) -> jax.Array:
+    """`positions` as rows, each as long as it can be if the next is to begin where a memory is known."""
+    size, rows = len(flags), -(-len(flags) // (length - stride + 1))
+    stream, places = positions(flags, size + 1), jnp.arange(size + 1)
+    can_begin = take(is_kept, stream) | (jnp.diff(take(counter, stream), prepend=-1) != 1) | (stream == size)
+    following = take(jax.lax.cummax(jnp.where(can_begin, places, 0)), places + length)
+    starts = jnp.zeros(1, jnp.int32)
+    while len(starts) <= rows:  # by doubling, since a scan would take a step for each row
+        starts, following = jnp.concatenate([starts, following[starts]]), following[following]
+    entries = starts[:rows, None] + jnp.arange(length)
+    return jnp.where(entries < starts[1 : rows + 1, None], take(stream, entries), size)
 
 
 def shuffle(rows: PackedRows, key: jax.Array) -> jax.Array:
@@ -74,5 +107,5 @@ def minibatch(rows: PackedRows, order: jax.Array, number: jax.Array, count: jax.
     length = rows.index.shape[1]
     # Entry by entry: whole rows would have to be transposed, and on a GPU so would much that is computed from them.
     entries = order[jnp.where(used, places, 0)] * length + jnp.arange(length)[:, None]
-    index, valid, reload = (array.ravel()[entries] for array in (rows.index, rows.valid, rows.reload))
-    return PackedRows(index, valid & used, reload, used.sum())
+    part = jax.tree.map(lambda array: array.ravel()[entries], rows.replace(filled=None))
+    return part.replace(valid=part.valid & used, filled=used.sum())

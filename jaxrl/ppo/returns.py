@@ -120,7 +120,7 @@ def lambda_returns(
     kept = OpenDecisions(
         held=held,
         trained=trained.ravel()[index],
-        decision=take_decisions(carried.decision, group.decision, index),
+        decision=take_decisions(carried.decision, group, index),
         earned=target.reshape(-1, 2)[index],
         rounds=jnp.where(jnp.arange(len(decided) - 1)[:, None, None] >= row, rounds[:-1], 0).sum(0),
         stopped=stopped.reshape(-1, 2)[index],

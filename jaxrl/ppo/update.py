@@ -22,10 +22,11 @@ from jaxrl.ppo.statistics import next_obs_moments, next_value_moments, standardi
 from jaxrl.rollout.open_decisions import OpenDecisions, take_decisions
 from jaxrl.rollout.trajectory import GroupTrajectory
 from jaxrl.runtime import collectives
-from jaxrl.signals.calls import trained_part, with_trained_part
+from jaxrl.signals.calls import States, trained_part, with_trained_part
 from jaxrl.signals.transitions import Experience
 
 KL_MARGIN = 1.5
+_DEMOS = 1 << 20  # beyond the numbers of the devices, which are folded into the same key
 
 
 class StepSums(struct.PyTreeNode):
@@ -68,7 +69,7 @@ def update(
 
     def gather(part: PackedRows) -> Batch:
         index, valid = part.index, part.valid
-        decision = take_decisions(carried.decision, group.decision, index)
+        decision = take_decisions(carried.decision, group, index, part.source)
         transitions = experience.take(index.ravel(), valid.ravel()) if experience else None
         batch = Batch(decision, jnp.where(valid, advantage[index], 0), target[index], valid, part.reload, transitions)
         return batch.replace(intrinsic_targets={name: own.target.ravel()[index] for name, own in intrinsic.items()})
@@ -103,12 +104,16 @@ def _run_epochs(
     def step(state: _Loop) -> _Loop:
         number, learner, totals = state
         batch = gather(minibatch(rows, orders[number // minibatches], number % minibatches, minibatches, size))
+        batch = batch.replace(key=jax.random.fold_in(key, _DEMOS + number) if hyper.demos else None)
         learner, sums, drifted = gradient_step(setup, with_moments(learner), batch, hyper)
         return jnp.where(drifted, epochs * minibatches, number + 1), learner, jax.tree.map(jnp.add, totals, sums)
 
     zero = jnp.zeros((), jnp.float32)
     totals = StepSums(
-        LossSums(zero, zero, zero, zero, zero, zero, dict.fromkeys(setup.with_loss, zero)), zero, zero, zero
+        LossSums(zero, zero, zero, zero, zero, zero, dict.fromkeys([*setup.with_loss, *setup.cloning], zero)),
+        zero,
+        zero,
+        zero,
     )
     _, learner, totals = wide_while(
         lambda state: state[0] < epochs * minibatches, step, (jnp.int32(0), learner, totals)
@@ -122,12 +127,17 @@ def gradient_step(
     """Also says whether the policy has drifted past the target KL, in which case no step is taken."""
     weights, states = learner.weights, learner.signal_states
 
-    def loss_of(params: Params, of_signals: dict[str, list[jax.Array]]) -> tuple[jax.Array, LossSums]:
+    def loss_of(params: Params, of_signals: dict[str, list[jax.Array]]) -> tuple[jax.Array, tuple[LossSums, States]]:
         trained = {name: with_trained_part(states[name], arrays) for name, arrays in of_signals.items()}
-        return ppo_loss(setup, weights.replace(params=params), trained, batch, hyper)
+        now, walks = weights.replace(params=params), States()
+        loss, sums = ppo_loss(setup, now, trained, batch, hyper)
+        for name, signal in setup.cloning.items():
+            more, walks[name] = signal.step(states[name], now, hyper.demos[name], hyper.strengths[name], batch.key)
+            loss, sums = loss + more, sums.replace(signals=sums.signals | {name: more * sums.count})
+        return loss, (sums, walks)
 
     of_signals = {name: trained_part(states[name]) for name in setup.with_loss}
-    (loss, sums), grads = jax.value_and_grad(loss_of, (0, 1), has_aux=True)(weights.params, of_signals)
+    (loss, (sums, walks)), grads = jax.value_and_grad(loss_of, (0, 1), has_aux=True)(weights.params, of_signals)
     (loss, grads), sums = collectives.weighted_mean((loss, grads), sums.count, sums)
     drifted = sums.approx_kl > KL_MARGIN * hyper.target_kl * jnp.maximum(sums.count, 1)
     wanted = (sums.count > 0) & ~drifted
@@ -148,6 +158,8 @@ def gradient_step(
             of_signals[name], signals[name].optimizer, grads[1][name], settings, wanted & finite
         )
         signals[name] = SignalState(with_trained_part(states[name], arrays), moments)
+    for name, walk in walks.items():
+        signals[name] = signals[name].replace(users_state=jax.tree.map(jnp.nan_to_num, walk))
     report = StepSums(
         loss=jax.tree.map(lambda total: jnp.where(finite, total, 0), sums),
         grad_norm=jnp.where(wanted & finite, norm, 0),

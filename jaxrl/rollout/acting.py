@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl.arrays.masking import where_slots
 from jaxrl.arrays.packed import chunk_size, map_flagged, merge_axes
 from jaxrl.policy.distribution import Distribution
+from jaxrl.policy.fixed import ScriptedModel
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import MemoryState
 from jaxrl.rollout.trajectory import Choice, Decision
@@ -19,20 +20,25 @@ from jaxrl.slots.spec import WorldSpec
 T = TypeVar("T")
 
 
-def rollout_keys(key: jax.Array, spec: WorldSpec, length: int, worlds: int) -> tuple[jax.Array, dict[str, jax.Array]]:
+def rollout_keys(
+    key: jax.Array, spec: WorldSpec, length: int, worlds: int, cases: Any = None
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     """`[time]` keys for the worlds and, by group, `[time, world, slot]` keys for the actions.
 
     A slot's key depends only on the numbers of its world and itself, so neither the capacity, nor who else is
     alive, nor who steps the world changes its draw. All are made at once, which is far cheaper than tick by tick.
+    `cases` take the place of the worlds' numbers, and each then gets its own key for the world too.
     """
 
-    def fan_out(keys: jax.Array, count: int) -> jax.Array:
-        spread = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys.ravel(), jnp.arange(count))
-        return spread.reshape(*keys.shape, count)
+    def fan_out(keys: jax.Array, numbers: jax.Array) -> jax.Array:
+        spread = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys.ravel(), numbers)
+        return spread.reshape(*keys.shape, len(numbers))
 
     of_worlds, *of_groups = jax.random.split(key, (length, 1 + len(spec.groups))).T
     groups = zip(spec.groups.items(), of_groups, strict=True)
-    return of_worlds, {name: fan_out(fan_out(keys, worlds), group.capacity) for (name, group), keys in groups}
+    numbers = jnp.arange(worlds) if cases is None else cases
+    of_slots = {name: fan_out(fan_out(keys, numbers), jnp.arange(group.capacity)) for (name, group), keys in groups}
+    return of_worlds if cases is None else fan_out(of_worlds, cases), of_slots
 
 
 def decide(
@@ -49,6 +55,10 @@ def decide(
         action = distribution.mode() if keys is None else jax.vmap(Distribution.sample)(distribution, keys)
         return Choice(action, distribution.log_prob(action), value), memory
 
+    if isinstance(model, ScriptedModel):
+        action, verdict = model.act(view, acting, keys)
+        choice = Choice.zeros(model, acting.shape)
+        return Decision(view.obs, view.mask, memory, Choice(action, choice.log_prob + verdict, choice.value)), memory
     unchanged = (Choice.zeros(model, acting.shape), memory)
     choice, next_memory = _over_slots(choose, (view.obs, view.mask, memory, keys), unchanged, acting)
     return Decision(view.obs, view.mask, memory, choice), next_memory

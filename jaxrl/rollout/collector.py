@@ -32,6 +32,7 @@ class Conditions(struct.PyTreeNode):
 
     lessons: chex.Array | None = None  # [param]; None leaves them as they are
     opponents: Opponents | None = None
+    cases: chex.Array | None = None  # [world] in an evaluation: the episode of the test set that each plays, or -1
 
 
 PLAIN = Conditions()

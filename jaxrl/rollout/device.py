@@ -2,24 +2,27 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxrl.arrays.loops import wide_scan
 from jaxrl.arrays.masking import where_slots
 from jaxrl.envs.jax.worlds import JaxWorlds
+from jaxrl.policy.network import MemoryState
 from jaxrl.rollout.acting import forget, rollout_keys
 from jaxrl.rollout.collector import PLAIN, Collector, Conditions, Feed, PlayState
+from jaxrl.rollout.kept_memories import keep
 from jaxrl.rollout.players import Players, Question, SlotMemory
-from jaxrl.rollout.trajectory import GroupTrajectory, Trajectory
+from jaxrl.rollout.trajectory import Decision, GroupTrajectory, Trajectory
 from jaxrl.runtime import collectives
 from jaxrl.selfplay.opponents import Matchup, draw_matchups
 from jaxrl.slots.events import Tick, View
 from jaxrl.slots.faults import Faults, policy_flags
 
 _Draws = tuple[tuple[jax.Array, dict[str, jax.Array]], Matchup | None]  # keys of worlds and actions; new matchups
+_Carry = tuple[PlayState, dict[str, MemoryState]]
 
 
 class DeviceCollector(Collector):
@@ -28,7 +31,8 @@ class DeviceCollector(Collector):
 
     def reset(self, players: Players, key: jax.Array, conditions: Conditions = PLAIN) -> tuple[PlayState, Faults]:
         key, count = collectives.own_key(key), self.worlds.count
-        state, flags = self.worlds.reset(key, count, conditions.lessons)
+        keys = key if conditions.cases is None else jax.vmap(jax.random.fold_in, (None, 0))(key, conditions.cases)
+        state, flags = self.worlds.reset(keys, count, conditions.lessons)
         play = PlayState(state, players.blank_memories(count), _matchups(players, key, (count,)))
         return play, Faults.of(jax.tree.map(lambda array: array[None], (flags, state.ticks)))
 
@@ -40,9 +44,19 @@ class DeviceCollector(Collector):
             state = state.replace(worlds=state.worlds.with_lessons(feed.lessons))
         players = replace(players, opponents=feed.opponents or players.opponents)
         key, shape = collectives.own_key(key), (self.length, self.worlds.count)
-        draws = rollout_keys(key, self.worlds.spec, *shape), _matchups(players, key, shape)
+        draws = rollout_keys(key, self.worlds.spec, *shape, feed.cases), _matchups(players, key, shape)
+        kept = {
+            name: Decision.buffer(players.models[name], *shape, stride).memory
+            for name, stride in players.strides.items()
+        }
         with jax.named_scope("ticks"):
-            state, (rows, world, matchups, checks) = wide_scan(partial(self._tick, players), state, draws)
+            (state, kept), (rows, world, matchups, checks) = wide_scan(
+                partial(self._keeping_tick, players, feed.cases is not None),
+                (state, kept),
+                (draws, jnp.arange(self.length) if kept else None),
+            )
+        for name, memory in kept.items():
+            rows[name] |= {"decision": rows[name]["decision"].replace(memory=memory), "stride": players.strides[name]}
         views, groups = state.worlds.views, {}
         asked = {name: Question(view.obs, view.presence.acting, view.presence.team) for name, view in views.items()}
         for name, value in players.values(asked, state.memories).items():
@@ -56,12 +70,24 @@ class DeviceCollector(Collector):
             trajectory = trajectory.without_padding(real)
         return state, trajectory, Faults.of(*checks)
 
-    def _tick(self, players: Players, state: PlayState, draws: _Draws) -> tuple[PlayState, chex.ArrayTree]:
+    def _keeping_tick(
+        self, players: Players, has_cases: bool, carry: _Carry, now: tuple[_Draws, Any]
+    ) -> tuple[_Carry, Any]:
+        """Memories that are kept by window are taken out of the tick's row."""
+        (state, kept), (draws, time) = carry, now
+        state, (rows, *rest) = self._tick(players, state, draws, has_cases)
+        for name, stride in players.strides.items():
+            decision, acting = rows[name]["decision"], rows[name]["presence"].acting
+            kept = kept | {name: keep(kept[name], decision.memory, acting, time, stride)}
+            rows[name]["decision"] = decision.replace(memory=None)
+        return (state, kept), (rows, *rest)
+
+    def _tick(self, players: Players, state: PlayState, draws: _Draws, has_cases: bool) -> tuple[PlayState, Any]:
         (worlds_key, action_keys), next_matchup = draws
         views = state.worlds.views
         decisions, memories = players.decide(views, state.memories, action_keys, state.matchup)
         actions = {name: decision.choice.action for name, decision in decisions.items()}
-        after, result, of_outcome, of_views = self.worlds.step(worlds_key, state.worlds, actions)
+        after, result, of_outcome, of_views = self.worlds.step(worlds_key, state.worlds, actions, is_last=has_cases)
         final_values, rows = _final_values(players, views, result, memories), {}
         for name, view in views.items():
             choice, outcome = decisions[name].choice, result.outcomes[name]

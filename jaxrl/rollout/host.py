@@ -41,11 +41,15 @@ class HostCollector(Collector):
 
     def open(self, stream: Sequence[int], conditions: Conditions) -> None:
         self._set_lessons(conditions)
-        self.worlds.start([*stream, *self._process])
+        self._matchups = None
+        if conditions.cases is None:
+            self.worlds.start([*stream, *self._process])
+        else:
+            self.worlds.start_cases(stream, conditions.cases.tolist())
 
     def prepare(self, players_for: PlayersFor, key: jax.Array, conditions: Conditions = PLAIN) -> Trajectory:
         self._set_lessons(conditions)
-        key = reduce(jax.random.fold_in, self._process, key)
+        key, self._cases = reduce(jax.random.fold_in, self._process, key), conditions.cases
         self._follow_on(self._adopt(players_for, key))
         self.worlds.infos.of_rollout = []
         for time in range(self.length + 1):
@@ -101,7 +105,7 @@ class HostCollector(Collector):
             self._stored = jax.device_put(grown(stored, jax.eval_shape(self._steps.blank)))
             self._record.fit(worlds.exchange)
             self._lanes = [jax.tree.map(lambda array, rows=rows: array[rows], worlds.exchange) for rows in self._rows]
-        keys, matchups = self._steps.draw(key, players.opponents)
+        keys, matchups = self._steps.draw(key, players.opponents, self._cases)
         self._held = jax.device_put((players.weights, players.opponents, keys))
         return jax.tree.map(np.array, matchups)
 
@@ -120,6 +124,7 @@ class HostCollector(Collector):
                 target[:] = part
                 if target.dtype == np.float32 and np.isnan(target).any():
                     raise diverged(name)  # here, or the environment would get the blame
+        self._players.raise_failures()
         self.worlds.send(lane)
 
     def _finish_tick(self, time: int, lane: int, lost: list[int]) -> None:
@@ -158,6 +163,7 @@ class HostCollector(Collector):
             name: GroupTrajectory(
                 **fields,
                 decision=self._stored[name].decisions,
+                stride=self._players.strides.get(name, 1),
                 trained=self._players.trained(name, fields["presence"], matchups),
                 next_presence=jax.tree.map(np.array, views[name].presence),
                 next_obs=jax.tree.map(np.array, views[name].obs) if self.keeps_next_obs else None,

@@ -10,6 +10,7 @@ from flax import struct
 
 from jaxrl.arrays.masking import where_slots
 from jaxrl.rollout.acting import rollout_keys
+from jaxrl.rollout.kept_memories import keep
 from jaxrl.rollout.players import Players, Question, SlotMemory
 from jaxrl.rollout.trajectory import Decision
 from jaxrl.selfplay.opponents import Matchup, Opponents, draw_matchups
@@ -38,14 +39,16 @@ class HostSteps:
         for name, memory in self._players.blank_memories(self._worlds).items():
             batch = memory.opponent_state.shape[:2]
             model = self._players.models[name]
-            decisions = Decision.zeros(model, (self._length, *batch)).for_storing(model)
+            decisions = Decision.buffer(model, self._length, self._worlds, self._players.strides.get(name, 1))
             blank[name] = Stored(memory, jnp.zeros((*batch, 2), jnp.float32), decisions)
         return blank
 
-    def _draw(self, key: jax.Array, opponents: Opponents | None) -> tuple[dict[str, jax.Array], Matchup | None]:
+    def _draw(
+        self, key: jax.Array, opponents: Opponents | None, cases: Any
+    ) -> tuple[dict[str, jax.Array], Matchup | None]:
         """The actions' keys, as plain integers, which are quicker to pass; and a matchup for each possible reset."""
         spec = self._players.spec
-        keys = jax.tree.map(jax.random.key_data, rollout_keys(key, spec, self._length, self._worlds)[1])
+        keys = jax.tree.map(jax.random.key_data, rollout_keys(key, spec, self._length, self._worlds, cases)[1])
         return keys, draw_matchups(key, opponents, spec.num_teams, (self._length + 1, self._worlds))
 
     def _act(
@@ -67,13 +70,21 @@ class HostSteps:
         decisions, memories = players.decide(views, memories, draws, matchup)
         stored, actions = dict(stored), {}
         for name, decision in decisions.items():
-            group, value = stored[name], where_slots(views[name].presence.acting, decision.choice.value, latest[name])
+            group, acting, decision = (
+                stored[name],
+                views[name].presence.acting,
+                decision.for_storing(players.models[name]),
+            )
+            rest = jax.tree.map(
+                partial(_put, start=[time, first]), *(part.replace(memory=None) for part in (group.decisions, decision))
+            )
+            windows = keep(group.decisions.memory, decision.memory, acting, time, players.strides.get(name, 1), first)
             stored[name] = Stored(
                 memory=jax.tree.map(partial(_put, start=[first]), group.memory, memories[name]),
-                latest_value=_put(group.latest_value, value, [first]),
-                decisions=jax.tree.map(
-                    partial(_put, start=[time, first]), group.decisions, decision.for_storing(players.models[name])
+                latest_value=_put(
+                    group.latest_value, where_slots(acting, decision.choice.value, latest[name]), [first]
                 ),
+                decisions=rest.replace(memory=windows),
             )
             actions[name] = jax.tree.leaves(players.models[name].group.actions.for_env(decision.choice.action))
         return stored, actions

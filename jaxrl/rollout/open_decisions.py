@@ -9,7 +9,8 @@ from flax import struct
 from jaxrl.arrays.masking import where_slots
 from jaxrl.arrays.packed import merge_axes, take
 from jaxrl.policy.model import Model
-from jaxrl.rollout.trajectory import Decision
+from jaxrl.rollout.kept_memories import BLANK, window_of
+from jaxrl.rollout.trajectory import Decision, GroupTrajectory
 
 
 class OpenDecisions(struct.PyTreeNode):
@@ -43,9 +44,18 @@ def append(rows: jax.Array, row: jax.Array) -> jax.Array:
     return jnp.concatenate([rows, row[None]])
 
 
-def take_decisions(carried: Decision, rollout: Decision, index: jax.Array) -> Decision:
-    """Gather from `prepend(carried, rollout)` flattened, without making that copy of the whole rollout."""
-    slots = carried.choice.log_prob.size
-    old = take(merge_axes(carried, 2), index)
-    new = take(merge_axes(rollout, 3), jnp.maximum(index - slots, 0))
-    return where_slots(index < slots, old, new)
+def take_decisions(
+    carried: Decision, group: GroupTrajectory, index: jax.Array, source: jax.Array | None = None
+) -> Decision:
+    """Gather from `prepend(carried, group.decision)` flattened, without making that copy of the whole rollout.
+
+    A memory is that of its decision's window, unless `source` gives its place among those kept, or BLANK.
+    """
+    slots, rollout = carried.choice.log_prob.size, merge_axes(group.decision, 3)
+    place = jnp.maximum(index - slots, 0)
+    new = take(rollout, place)
+    if source is not None:
+        new = new.replace(memory=where_slots(source != BLANK, take(rollout.memory, source), 0))
+    elif group.stride > 1:
+        new = new.replace(memory=take(rollout.memory, window_of(place // slots, group.stride) * slots + place % slots))
+    return where_slots(index < slots, take(merge_axes(carried, 2), index), new)

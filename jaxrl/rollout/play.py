@@ -1,11 +1,13 @@
 """Playing without learning, as evaluation and `check` do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl.arrays.resizing import grown
 from jaxrl.envs.worlds import Worlds
@@ -13,37 +15,70 @@ from jaxrl.policy.model import Weights
 from jaxrl.rollout.collector import EVALUATION_STREAM, Conditions, Feed, PlayersFor, PlayState
 from jaxrl.rollout.episode_stats import EpisodeStats, accumulate
 from jaxrl.rollout.factory import collector_for
+from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime.devices import jit_for_once
 from jaxrl.slots.faults import Faults, raise_first
+from jaxrl.slots.spec import WorldSpec
 
 _Carry = tuple[PlayState | None, EpisodeStats, jax.Array]
+Rollouts = Iterator[tuple[Trajectory, EpisodeStats]]
 
 
-def play(worlds: Worlds, players_for: PlayersFor, seed: int, length: int) -> Iterator[tuple[Trajectory, EpisodeStats]]:
+def play(worlds: Worlds, players_for: PlayersFor, seed: int, length: int) -> Rollouts:
     """Rollouts of `length` ticks without end, each with its statistics after every tick. The last lessons apply."""
-    collector, players = collector_for(worlds, length), players_for(worlds.spec)
-    root, conditions = jax.random.fold_in(jax.random.key(seed), EVALUATION_STREAM), Conditions(None, players.opponents)
+    return Playing(worlds, length).rollouts(players_for, seed)
 
-    @jax.jit
-    def rollout(
-        weights: Mapping[str, Weights], carry: _Carry, feed: Feed
+
+class Playing:
+    """It compiles once, so from one call to the next the players may differ only in their weights."""
+
+    _players: Players
+
+    def __init__(self, worlds: Worlds, length: int, keeps_decisions: bool = True, jit: Callable = jax.jit) -> None:
+        self._collector, self._keeps_decisions = collector_for(worlds, length), keeps_decisions
+        self._reset = jit_for_once(lambda *arguments: self._collector.reset(self._with(arguments[1]), *arguments))
+        self._rollout = jit(self._one_rollout)
+
+    def rollouts(self, players_for: PlayersFor, seed: int, cases: range | None = None) -> Rollouts:
+        """With `cases`, each world's first episode is one of them, and its number and the seed alone decide it."""
+        collector, worlds = self._collector, self._collector.worlds
+        numbers = None if cases is None else np.array([*cases, *[-1] * (worlds.count - len(cases))], np.int32)
+        players_for = players_for if numbers is None else partial(_on_their_sides, players_for, numbers)
+        self._players = players = players_for(worlds.spec)
+        root = jax.random.fold_in(jax.random.key(seed), EVALUATION_STREAM)
+        conditions = Conditions(None, players.opponents, numbers)
+        collector.open([seed, EVALUATION_STREAM], conditions)
+        state, faults = self._reset(jax.random.fold_in(root, 2), conditions)
+        raise_first(faults)
+        stats, spec, key = None, None, root
+        for number in count():
+            feed = collector.prepare(players_for, jax.random.fold_in(root, number), conditions)
+            if spec is not worlds.spec:
+                spec = worlds.spec
+                stats = grown(stats, jax.eval_shape(partial(EpisodeStats.zeros, spec, worlds.count)))
+            (state, stats, key), trajectory, sums, faults = self._rollout(players.weights, (state, stats, key), feed)
+            if faults.found:
+                players.raise_failures()
+                raise_first(faults)
+            yield trajectory, sums
+
+    def _with(self, conditions: Conditions) -> Players:
+        return replace(self._players, opponents=conditions.opponents)
+
+    def _one_rollout(
+        self, weights: Mapping[str, Weights], carry: _Carry, feed: Feed
     ) -> tuple[_Carry, Trajectory, EpisodeStats, Faults]:
         state, stats, key = carry
         key, now = jax.random.split(key)
-        state, trajectory, faults = collector.collect(state, replace(players, weights=weights), now, feed)
+        state, trajectory, faults = self._collector.collect(state, replace(self._players, weights=weights), now, feed)
         stats, sums = accumulate(stats, trajectory)
+        if not self._keeps_decisions:
+            dropped: dict[str, Any] = dict.fromkeys(("decision", "final_value", "next_value"))
+            trajectory = trajectory.replace(groups={n: one.replace(**dropped) for n, one in trajectory.groups.items()})
         return (state, stats, key), trajectory, sums, faults
 
-    collector.open([seed, EVALUATION_STREAM], conditions)
-    state, faults = jit_for_once(partial(collector.reset, players))(jax.random.fold_in(root, 2), conditions)
-    raise_first(faults)
-    stats, spec, key = None, None, root
-    for number in count():
-        feed = collector.prepare(players_for, jax.random.fold_in(root, number), conditions)
-        if spec is not worlds.spec:
-            spec = worlds.spec
-            stats = grown(stats, jax.eval_shape(partial(EpisodeStats.zeros, spec, worlds.count)))
-        (state, stats, key), trajectory, sums, faults = rollout(players.weights, (state, stats, key), feed)
-        raise_first(faults)
-        yield trajectory, sums
+
+def _on_their_sides(players_for: PlayersFor, cases: np.ndarray, spec: WorldSpec) -> Players:
+    players = players_for(spec)
+    return replace(players, opponents=players.opponents and players.opponents.replace(side=cases % spec.num_teams))

@@ -11,6 +11,7 @@ from flax import struct
 
 from jaxrl.arrays.masking import where_slots
 from jaxrl.policy import teammates
+from jaxrl.policy.fixed import ScriptedModel
 from jaxrl.policy.model import Model, RandomModel, Weights
 from jaxrl.policy.network import MemoryState
 from jaxrl.rollout.acting import bootstrap, decide
@@ -48,6 +49,7 @@ class Players:
     opponent_models: Mapping[str, Model] = field(default_factory=dict)
     opponents: Opponents | None = None
     deterministic: bool = False
+    strides: Mapping[str, int] = field(default_factory=dict)  # of the groups that keep only some of their memories
 
     def blank_memories(self, worlds: int) -> dict[str, SlotMemory]:
         memories = {}
@@ -83,7 +85,11 @@ class Players:
                 self._draws(model, keys[name]),
             )
             memory = memory.replace(policy=policy)
-            if matchup and opponent and self.opponents:
+            if isinstance(opponent, ScriptedModel):
+                action, verdict = opponent.act(view, frozen, keys[name])
+                action, log_prob = where_slots(frozen, action, decision.choice.action), decision.choice.log_prob
+                decision = decision.replace(choice=decision.choice.replace(action=action, log_prob=log_prob + verdict))
+            elif matchup and opponent and self.opponents:
                 action, remembered = opponents_act(
                     opponent,
                     self.opponents.pool.get(name),
@@ -122,12 +128,18 @@ class Players:
         learns = matchups.learns(presence.team, self.opponents) if matchups and self.opponents else True
         return presence.acting & learns & (name in self.weights)
 
+    def raise_failures(self) -> None:
+        """Of the user's functions, which show in compiled code only as a NaN."""
+        for model in (*self.models.values(), *self.opponent_models.values()):
+            if isinstance(model, ScriptedModel) and model.failures:
+                raise model.failures[0]
+
     @property
     def _shows_teammates(self) -> bool:
         return any(model.teammates for model in self.models.values())
 
     def _draws(self, model: Model, keys: jax.Array) -> jax.Array | None:
-        return None if self.deterministic and not isinstance(model, RandomModel) else keys
+        return None if self.deterministic and not model.always_draws else keys
 
     def _with_teammates(
         self, asked: dict[str, Question], memories: dict[str, SlotMemory]

@@ -15,6 +15,7 @@ from jaxrl.runtime import cluster, collectives
 from jaxrl.slots.spec import SOLE_GROUP
 
 Metrics = dict[str, Any]
+_OF_LIVES = ("life_return", "life_length")
 COUNTERS = ("decisions", "births", "deaths", "truncations", "reward_total", "empty_masks")
 
 
@@ -31,18 +32,21 @@ def summarize(trajectory: Trajectory, sums: EpisodeStats, real_worlds: int | Non
     env_steps = len(world.done) * (real_worlds or world.done.shape[1])
     for name, group in ours.groups.items():
         presence, outcome, so_far = group.presence, group.outcome, sums.groups[name]
+        died = outcome.ended & ~outcome.truncated
         groups[name] = {
             "decisions": group.trained.sum(),
             "births": presence.born.sum(),
-            "deaths": (outcome.ended & ~outcome.truncated).sum(),
+            "deaths": died.sum(),
             "truncations": outcome.truncated.sum(),
             "empty_masks": group.unblocked.sum(),
             "own_reward": (presence.birth_reward + outcome.reward).sum(),
             "other_reward": (world.team_reward * so_far.teams).sum(),
             "alive": trajectory.groups[name].presence.alive.sum(),
             "episodes": trajectory.episodes_of(so_far.teams).sum(),
-            "life_return": jnp.where(outcome.ended, so_far.life_return, 0).sum(),
-            "life_length": jnp.where(outcome.ended, so_far.life_length, 0).sum(),
+            "ended_life_return": jnp.where(died, so_far.life_return, 0).sum(),
+            "ended_life_length": jnp.where(died, so_far.life_length, 0).sum(),
+            "cut_life_return": jnp.where(outcome.truncated, so_far.life_return, 0).sum(),
+            "cut_life_length": jnp.where(outcome.truncated, so_far.life_length, 0).sum(),
             "episode_return": jnp.where(world.done, sums.episode_return(name), 0).sum(),
         }
     totals = {
@@ -73,8 +77,9 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics]:
         counts |= {prefix + key: sums[key] for key in COUNTERS}
         means |= {
             f"{prefix}episode_return": ratio(sums["episode_return"], sums["episodes"]),
-            f"{prefix}life_return": ratio(sums["life_return"], lives),
-            f"{prefix}life_length": ratio(sums["life_length"], lives),
+            **{prefix + key: ratio(sums[f"ended_{key}"] + sums[f"cut_{key}"], lives) for key in _OF_LIVES},
+            **{f"{prefix}ended_{key}": ratio(sums[f"ended_{key}"], sums["deaths"]) for key in _OF_LIVES},
+            **{f"{prefix}cut_{key}": ratio(sums[f"cut_{key}"], sums["truncations"]) for key in _OF_LIVES},
             f"{prefix}occupancy": ratio(sums["alive"], sums["slots"]),
         }
     return counts, means

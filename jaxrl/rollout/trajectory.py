@@ -10,6 +10,7 @@ from flax import struct
 from jaxrl.arrays.masking import where_slots
 from jaxrl.policy.model import Model
 from jaxrl.policy.network import MemoryState
+from jaxrl.rollout.kept_memories import window_count
 from jaxrl.runtime.backend import backend
 from jaxrl.runtime.sharding import BY_TICK, BY_WORLD, Specs
 from jaxrl.selfplay.opponents import Matchup
@@ -45,6 +46,13 @@ class Decision(struct.PyTreeNode):
         mask = jnp.zeros((*batch, model.group.actions.mask_width), bool)
         return cls(obs, mask, model.blank_memory(batch), Choice.zeros(model, batch))
 
+    @classmethod
+    def buffer(cls, model: Model, ticks: int, worlds: int, stride: int) -> Self:
+        """Room for a rollout."""
+        slots = (worlds, model.group.capacity)
+        memory = model.blank_memory((window_count(ticks, stride), *slots))
+        return cls.zeros(model, (ticks, *slots)).replace(memory=memory).for_storing(model)
+
     def for_storing(self, model: Model) -> Self:
         """Memories are most of a rollout's bytes, so an accelerator keeps the built-in ones as float16.
 
@@ -70,6 +78,7 @@ class GroupTrajectory(struct.PyTreeNode):
     next_value: jax.Array  # [world, slot, 2] for those acting then
     final_obs: Obs | None = None  # where the outcome is a truncation. This and the next are kept only for signals
     next_obs: Obs | None = None  # [world, slot] for those acting at the start of the next rollout
+    stride: int = struct.field(pytree_node=False, default=1)  # `decision.memory` has a row for each such window
 
 
 class Trajectory(struct.PyTreeNode):

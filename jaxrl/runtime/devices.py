@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,14 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxrl.errors import ConfigError, first_line
 from jaxrl.runtime.backend import backend
+from jaxrl.runtime.cores import split_cpu, usable_cores
+
+_SHORT_RUN = 2_000_000
 
 
 def find_device(platform: str) -> Any:
     """The first device of `platform`. For `auto`, JAX prefers a TPU or a GPU to the CPU."""
+    split_cpu()
     try:
         found = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # JAX_PLATFORMS names something that is not there
@@ -53,24 +56,40 @@ def find_devices(platform: str, most: int | None) -> list[Any]:
 def describe_device(device: Any) -> str:
     if device.platform != "cpu":
         return f"{device.platform.upper()} ({device.device_kind})"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     return f"CPU ({cores} core{'' if cores == 1 else 's'})"
 
 
-def jit_for_once(function: Callable[..., Any], **options: Any) -> Any:
-    """For what runs once a run: on a CPU, optimising it would take far longer than running it."""
-    return jax.jit(function, compiler_options={} if backend().is_accelerator else _quick_on_cpu(), **options)
+def jit_for_once(function: Callable[..., Any], level: int = 0, **options: Any) -> Any:
+    """For what runs once a run: on a CPU, optimising it would take far longer. A `level` of 1 suits a few times."""
+    quick = {"xla_backend_optimization_level": level, "xla_llvm_disable_expensive_passes": True}
+    quick = {} if backend().is_accelerator else quick | _older_emitters()
+    return jax.jit(function, compiler_options=quick, **options)
+
+
+def options_for(decisions: int) -> dict[str, Any]:
+    """The compiler's, for the step of a run of that length. A short one gains more by compiling than by running."""
+    return {} if backend().is_accelerator or decisions > _SHORT_RUN else _older_emitters()
 
 
 @cache
-def _quick_on_cpu() -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
-    # Three times quicker again, where XLA still has them.
-    older_emitters: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-    with suppress(jax.errors.JaxRuntimeError):
-        jax.jit(lambda: None).lower().compile(older_emitters)
-        options |= older_emitters
+def _older_emitters() -> dict[str, Any]:
+    """Where XLA still has them. They take much less time, and their code is a little slower."""
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
     return options
+
+
+def cache_folder() -> Path | None:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
+        (folder / "compiled").mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None  # without a home folder, every run compiles afresh
+    return folder if os.access(folder / "compiled", os.W_OK) else None
 
 
 def use_compilation_cache() -> None:
@@ -78,12 +97,7 @@ def use_compilation_cache() -> None:
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "compiled"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return  # without a home folder, every run compiles afresh
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+    if folder := cache_folder():
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
         compilation_cache.reset_cache()  # JAX decides about its cache at the first compilation, which may be past

@@ -92,7 +92,10 @@ class Layout:
 
     def _place(self, spec: Specs, array: Any) -> jax.Array:
         if self._is_placed(array):
-            return array
+            if array.size or not array.sharding.is_fully_replicated or spec == SHARED or cluster.process_count() > 1:
+                return array
+            # A kept program hands back an empty array whole, and a compiled step insists on one way of spreading it.
+            return jax.device_put(np.zeros(array.shape, array.dtype), NamedSharding(self._mesh, spec))
         shape, parts = list(np.shape(array)), [array] * len(self.own)
         if spec != SHARED:
             axis = len(spec) - 1

@@ -97,10 +97,9 @@ class League:
 def check_self_play(config: Config, spec: WorldSpec) -> None:
     if spec.num_teams < 2:
         raise ConfigError(f"Self-play {NEEDS_TEAMS}")
-    for name in filter(config.plays_randomly, config.groups):
-        raise ConfigError(
-            f"Under self-play the policy takes every side in turn, so groups.{name}.random cannot be set."
-        )
+    for name in filter(config.is_fixed, config.groups):
+        key = f"groups.{name}.{'random' if config.groups[name].random else 'plays'}"
+        raise ConfigError(f"Under self-play the policy takes every side in turn, so {key} cannot be set.")
 
 
 @partial(jax.jit, static_argnums=1)

@@ -15,6 +15,7 @@ from jaxrl.errors import ConfigError, suggest, users_code, warn
 from jaxrl.rollout.open_decisions import OpenDecisions
 from jaxrl.rollout.trajectory import GroupTrajectory
 from jaxrl.runtime import collectives
+from jaxrl.signals.gail import Gail
 from jaxrl.signals.intrinsic import Intrinsic
 from jaxrl.signals.signal import PolicyOutputs, Signal, Transitions
 from jaxrl.signals.transitions import Experience
@@ -36,7 +37,7 @@ def defines(signal: Signal, method: str) -> bool:
 
 
 def has_loss(signal: Signal) -> bool:
-    return defines(signal, "loss") or isinstance(signal, Intrinsic)
+    return defines(signal, "loss") or isinstance(signal, Intrinsic | Gail)
 
 
 def check_signals(signals: Sequence[Signal], groups: Collection[str], built_in: Collection[str]) -> None:

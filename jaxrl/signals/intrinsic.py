@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from gymnasium import spaces
 
-from jaxrl.config.schema import IntrinsicConfig, NetworkConfig, SignalsConfig
+from jaxrl.config.schema import NetworkConfig
+from jaxrl.config.signals import IntrinsicConfig
 from jaxrl.policy.distribution import Distribution
 from jaxrl.policy.encoders import Encoder
 from jaxrl.policy.model import Model, Params, Weights
@@ -22,13 +23,14 @@ _ENCODER = NetworkConfig(hidden=_WIDTH, layers=1)
 
 
 class Embedder(nnx.Module):
-    def __init__(self, model: Model, outputs: int, gain: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, model: Model, outputs: int, gain: float, rngs: nnx.Rngs, beside: int = 0) -> None:
+        """Its head may read a vector that is `beside` wide, with the encoded observation."""
         inputs = {name: part for name, part in model.inputs.items() if name in model.group.actor_inputs}
         self.encoder = Encoder(inputs, _ENCODER, rngs)
-        self.head = Head(_WIDTH, _WIDTH, outputs, gain, rngs)
+        self.head = Head(_WIDTH + beside, _WIDTH, outputs, gain, rngs)
 
-    def __call__(self, obs: Obs) -> jax.Array:
-        return self.head(self.encoder(obs))
+    def __call__(self, obs: Obs, *beside: jax.Array) -> jax.Array:
+        return self.head(jnp.concatenate([self.encoder(obs), *beside], axis=-1))
 
 
 class Intrinsic(Signal, ABC):
@@ -115,13 +117,7 @@ class Curiosity(Intrinsic):
         action, now, then = layout.from_env(batch.action), nets["features"](obs), nets["features"](next_obs)
         outputs = nets["inverse"](jnp.concatenate([now, then], axis=-1))
         guess = Distribution.of(outputs, jnp.zeros(layout.continuous_size), batch.action_mask, layout)
-        chosen = [jax.nn.one_hot(action.discrete[:, branch], size) for branch, size in enumerate(layout.branches)]
         now, then = jax.lax.stop_gradient((now, then))
-        foreseen = now + nets["forward"](jnp.concatenate([now, *chosen, action.continuous], axis=-1))
+        foreseen = now + nets["forward"](jnp.concatenate([now, layout.as_vector(action)], axis=-1))
         error = jnp.square(foreseen - then).mean(-1)
         return error, error - guess.log_prob(action)
-
-
-def intrinsic_signals(model: Model, config: SignalsConfig) -> dict[str, Signal]:
-    kinds: dict[str, Any] = {"rnd": RND, "curiosity": Curiosity}
-    return {name: kinds[name](model, getattr(config, name)) for name in config.names}

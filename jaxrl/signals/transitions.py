@@ -41,7 +41,7 @@ class Experience:
         following, ended = event // 2 * slots + slot, event % 2 == 1
         truncated = ended & take(group.outcome.truncated.ravel(), following - slots)
 
-        decision = take_decisions(self._carried, group.decision, index)
+        decision = take_decisions(self._carried, group, index)
         within = take(merge_axes(group.decision.obs, 3), following - slots)
         final = take(merge_axes(group.final_obs, 3), following - slots)
         beyond = take(merge_axes(group.next_obs, 2), slot)

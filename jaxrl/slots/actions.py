@@ -75,6 +75,11 @@ class ActionLayout:
             (continuous - centre) / np.where(radius > 0, radius, 1) if self._boxes else continuous,
         )
 
+    def as_vector(self, action: Action) -> jax.Array:
+        """For a network to read: each branch one-hot, and then the continuous part."""
+        chosen = [jax.nn.one_hot(action.discrete[:, branch], size) for branch, size in enumerate(self.branches)]
+        return jnp.concatenate([*chosen, action.continuous], axis=-1)
+
     def for_env(self, action: Action) -> Any:
         """The action as the environment takes it: nested like the space, offset, and inside the bounds."""
         batch = action.discrete.shape[:-1]

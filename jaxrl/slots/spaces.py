@@ -20,6 +20,13 @@ class PaddedEntities(spaces.Box):
     """`[entity, feature]`, where rows of zeros are no entities."""
 
 
+class Goal(spaces.Box):
+    """It says which task is meant, and so how the rest of the observation is to be acted on."""
+
+
+_BOXES = {kind.__name__: kind for kind in (PaddedEntities, Goal, spaces.Box)}
+
+
 def _children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
     if isinstance(space, spaces.Dict):
         return sorted(space.spaces.items(), key=lambda item: str(item[0]))
@@ -106,7 +113,7 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Sequence", "space": space_to_json(space.feature_space), "stack": space.stack}
         case spaces.Box():
             bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
-            kind = "PaddedEntities" if isinstance(space, PaddedEntities) else "Box"
+            kind = next(name for name, box in _BOXES.items() if isinstance(space, box))
             return {"type": kind, "shape": list(shape_of(space)), "dtype": str(space.dtype), **bounds}
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
@@ -125,11 +132,11 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space:
             return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
         case "Sequence":
             return spaces.Sequence(space_from_json(data["space"]), stack=data["stack"])
-        case "Box" | "PaddedEntities":
+        case kind if kind in _BOXES:
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             _check_size(shape)
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
-            return (spaces.Box if data["type"] == "Box" else PaddedEntities)(low, high, shape, dtype.type)
+            return _BOXES[kind](low, high, shape, dtype.type)
         case "Discrete":
             options = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # older gymnasium has no choice
             return spaces.Discrete(data["n"], start=data["start"], **options)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
+STARTS_FILE = "starts.jsonl"
 GRID_FILE = "sweep.json"
 CHECKPOINTS = "checkpoints"
 

@@ -14,7 +14,7 @@ from jaxrl.config.stored import NETWORK_BEFORE
 from jaxrl.envs.naming import Spaces
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
-from jaxrl.slots.spaces import space_from_json, space_to_json
+from jaxrl.slots.spaces import Goal, parts_of, space_from_json, space_to_json
 from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage.checkpoints import Checkpoint, open_given
 from jaxrl.storage.meta import checked
@@ -95,12 +95,23 @@ def check_fits(checkpoint: Checkpoint, models: Mapping[str, Model], unused: Coll
         differences.append(f"groups: saved {list(stored)}, now {list(models)}")
     for name in stored.keys() & models.keys():
         where = f"group '{name}', " if len(models) > 1 else ""
-        differences += [where + difference for difference in _differences(stored[name], models[name])]
+        differences += [where + difference for difference in _differences(stored[name], describe(models[name]))]
     _refuse(checkpoint, differences)
 
 
-def check_group_fits(checkpoint: Checkpoint, stored: str, model: Model) -> None:
-    _refuse(checkpoint, _differences(checkpoint.meta["groups"][stored], model))
+def actor_differences(description: Mapping[str, Any], model: Model) -> list[str]:
+    return _differences(of_the_actor(description), of_the_actor(describe(model)))
+
+
+def has_the_critic(description: Mapping[str, Any], model: Model) -> bool:
+    return not _differences(description, describe(model))
+
+
+def of_the_actor(description: Mapping[str, Any]) -> dict[str, Any]:
+    network = description["network"]
+    encoders = {part: name for part, name in network.get("encoders", {}).items() if part.partition(".")[0] == "obs"}
+    network = network | {"critic": "shared", "encoders": encoders}
+    return {**description, "world_state_size": 0, "teammate_widths": {}, "network": network}
 
 
 def counterparts(checkpoint: Checkpoint, groups: Mapping[str, GroupSpec]) -> dict[str, str]:
@@ -121,8 +132,8 @@ def counterparts(checkpoint: Checkpoint, groups: Mapping[str, GroupSpec]) -> dic
     return found
 
 
-def _differences(description: Mapping[str, Any], model: Model) -> list[str]:
-    saved, now = _comparable(description), _comparable(describe(model))
+def _differences(description: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    saved, now = _comparable(description), _comparable(other)
     return [f"{key}: saved {saved[key]}, now {now[key]}" for key in now if saved[key] != now[key]]
 
 
@@ -138,6 +149,8 @@ def _spaces(description: Mapping[str, Any]) -> Spaces:
 
 def _comparable(description: Mapping[str, Any]) -> dict[str, Any]:
     network = stored_network(description).with_references(without_folder)
+    has_goal = any(isinstance(part, Goal) for part in parts_of(_spaces(description)[0], "obs").values())
+    network = network.model_copy(update={"goals": network.goals and has_goal})
     return {
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],

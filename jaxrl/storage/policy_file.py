@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import CRITIC_PARTS
 from jaxrl.storage.checkpoints import check_version
-from jaxrl.storage.policies import describe
+from jaxrl.storage.policies import describe, of_the_actor
 from jaxrl.storage.state_dict import StateDict, from_state_dict, to_state_dict, zeros_for
 
 FORMAT_VERSION = 1
@@ -22,21 +22,22 @@ _CRITIC = ("params/critic/", "value_moments/")
 
 def metadata(model: Model) -> str:
     """What every export says about itself. The actor is all that it holds, whichever critic trained it."""
-    description: dict[str, Any] = describe(model) | {"world_state_size": 0, "teammate_widths": {}}
-    encoders = {part: name for part, name in model.config.encoders.items() if part in model.group.actor_inputs}
-    description["network"] |= {"critic": "shared", "encoders": encoders}
-    memory_size = model.memory_sizes[0]
+    description, memory_size = of_the_actor(describe(model)), model.memory_sizes[0]
     return json.dumps(
         {"format_version": FORMAT_VERSION, "group": model.group.name, "memory_size": memory_size, **description}
     )
 
 
+def without_critic(model: Model, weights: Weights) -> Weights:
+    params = {name: part for name, part in weights.params.items() if name not in CRITIC_PARTS}
+    moments = {name: part for name, part in weights.obs_moments.items() if name in model.group.actor_inputs}
+    return weights.replace(params=params, obs_moments=moments, value_moments=None)
+
+
 def to_bytes(model: Model, weights: Weights) -> bytes:
     from safetensors.numpy import save
 
-    params = {name: part for name, part in weights.params.items() if name not in CRITIC_PARTS}
-    moments = {name: part for name, part in weights.obs_moments.items() if name in model.group.actor_inputs}
-    actor = weights.replace(params=params, obs_moments=moments, value_moments=None)
+    actor = without_critic(model, weights)
     arrays, text = {name: array.copy(order="C") for name, array in to_state_dict(actor).items()}, metadata(model)
     return save(arrays, {METADATA_KEY: text, "crc32": _checksum(text, arrays)})
 

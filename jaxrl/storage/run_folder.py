@@ -6,18 +6,17 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
-from itertools import count
 from pathlib import Path
 
 import filelock
 
 from jaxrl.config.load import load_config
 from jaxrl.config.schema import Config
-from jaxrl.config.unity import UNITY
+from jaxrl.config.unity import PLAYER_LOGS, UNITY
 from jaxrl.envs.registry import LIBRARIES, OBJECT
 from jaxrl.errors import ConfigError
 from jaxrl.storage.checkpoints import saved_in
-from jaxrl.storage.file_names import CONFIG_FILE, GRID_FILE, METRICS_FILE
+from jaxrl.storage.file_names import CONFIG_FILE, GRID_FILE, METRICS_FILE, unused
 from jaxrl.storage.run_config import config_source
 
 _HOLDER = ".holder"
@@ -81,9 +80,8 @@ def set_aside(run_dir: Path) -> Path | None:
         run_dir = run_dir.resolve()
     if Path.cwd().resolve().is_relative_to(run_dir):
         raise ConfigError(f"--force cannot set {run_dir} aside from inside it.")
-    names = (run_dir.with_name(f"{run_dir.name}.old-{number}") for number in count(1))
     try:
-        return run_dir.rename(next(name for name in names if not name.exists()))
+        return run_dir.rename(unused(run_dir.with_name(f"{run_dir.name}.old"), ".old-{}"))
     except OSError as error:
         raise ConfigError(f"Cannot set {run_dir} aside: {error.strerror}.") from None
 
@@ -95,7 +93,10 @@ def holds_run(run_dir: Path) -> bool:
 
 
 def _holds_mlagents_run(run_dir: Path) -> bool:
-    return (run_dir / "run_logs").is_dir() and not (run_dir / CONFIG_FILE).exists()
+    """A start of ours that failed may have left the players' logs, and nothing else."""
+    if not (run_dir / PLAYER_LOGS).is_dir() or (run_dir / CONFIG_FILE).exists():
+        return False
+    return {path.suffix for path in run_dir.glob("*/*")} != {".log"}
 
 
 @contextmanager

@@ -12,7 +12,8 @@ _RENAMED = {"draws": "luck", "opponent_state": "rival", "episode_stats": "tally"
 _UNCHANGED = {
     "weights": "params obs_moments value_moments count mean variance",
     "network": "tower critic_tower actor critic log_std encoder cell hidden output project recur kernel bias",
-    "encoders": "parts layers table mix embed score value module",
+    "memories": "writers readers",
+    "encoders": "parts layers table mix embed score value module film",
     "optimizer": "optimizer steps mean square",
     "worlds": "play worlds env ticks previous_ticks views lessons obs mask unblocked",
     "agents": "presence alive acting born birth_reward team memories policy seen matchup side opponent",

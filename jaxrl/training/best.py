@@ -6,27 +6,28 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from jaxrl.config.lessons import PROGRESS
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import EVAL, Config
 from jaxrl.config.validate import mistake_at
-from jaxrl.errors import suggest
+from jaxrl.errors import ConfigError, suggest
 from jaxrl.policy.model import Weights
 from jaxrl.rollout.summary import Metrics, look_up
 
 FIGURES = ("episode_return", "life_return", "life_length")
+_BY_ENDING = tuple(f"{kind}_{figure}" for kind in ("ended", "cut") for figure in FIGURES[1:])
 _MEMORY = 0.9  # of the moving average, which so spans about ten updates
 _WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
 
 
 def measures(config: Config, groups: Iterable[str], stats: Iterable[str]) -> list[str]:
     """The metrics that say how well a policy does."""
-    of_groups = [f"{group}/{figure}" for group in groups for figure in FIGURES]
-    return [*FIGURES, *stats, *of_groups, *(["elo"] if config.self_play.enabled else [])]
+    of_groups = [f"{group}/{figure}" for group in groups for figure in FIGURES + _BY_ENDING]
+    return [*FIGURES, *_BY_ENDING, *stats, *of_groups, *(["elo"] if config.self_play.enabled else [])]
 
 
 def is_stat(key: str) -> bool:
     """It can only be the environment's own figure, and is no slip for one of ours."""
     last = key.rpartition("/")[2]
-    is_ours = last in ("elo", PROGRESS) or get_close_matches(last, [*FIGURES, PROGRESS], cutoff=0.9)
+    is_ours = last in ("elo", PROGRESS, *_BY_ENDING) or get_close_matches(last, [*FIGURES, PROGRESS], cutoff=0.9)
     return key.startswith("stats/") or not is_ours
 
 
@@ -37,7 +38,15 @@ def is_measure(key: str, names: Iterable[str], has_infos: bool) -> bool:
 
 def check_best_by(config: Config, names: list[str], has_infos: bool) -> None:
     """Before the run starts: once it has, a wrong name would already have cost the best policy so far."""
-    if not is_measure(name := config.best_by, names, has_infos):
+    name, is_evaluated = config.best_by.removeprefix(EVAL), config.best_by.startswith(EVAL)
+    if is_evaluated and not config.eval.every:
+        raise ConfigError(f"{'eval.patience' if config.eval.patience else config.best_by} needs eval.every.")
+    if config.eval.patience and not is_evaluated:
+        message = f"eval.patience goes by checkpoint.best_by, so write that as {EVAL}{name}."
+        raise mistake_at(config, ("checkpoint", "best_by"), message)
+    if is_evaluated and config.self_play.enabled:
+        names = [*(own for own in names if own != "elo"), "score", "wins"]
+    if not is_measure(name, names, has_infos):
         raise mistake_at(
             config, ("checkpoint", "best_by"), f"checkpoint.best_by cannot be '{name}'. {suggest(name, names)}"
         )
@@ -57,10 +66,17 @@ class Best:
     def consider(self, metrics: Metrics, weights: dict[str, Weights]) -> None:
         """`weights` are those that played the rollout behind `metrics`, not those learnt from it."""
         value = look_up(metrics, self.metric)
-        if value is None or not math.isfinite(value):
+        if value is None or not math.isfinite(value) or self.metric.startswith(EVAL):
             return
         self.scores_seen += 1
         self.average = _MEMORY * self.average + (1 - _MEMORY) * value
         smoothed = self.average / (1 - _MEMORY**self.scores_seen)
         if self.scores_seen >= _WARM_UP and (self.score is None or smoothed >= self.score):
             self.weights, self.update, self.score = weights, metrics["update"], smoothed
+
+    def consider_evaluated(self, value: float | None, update: int, weights: dict[str, Weights]) -> None:
+        """`scores_seen` then counts the evaluations since the best."""
+        if value is not None and (self.score is None or value > self.score):
+            self.weights, self.update, self.score, self.scores_seen = weights, update, value, 0
+        elif self.score is not None:
+            self.scores_seen += 1

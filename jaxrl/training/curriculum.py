@@ -12,6 +12,8 @@ from jaxrl.rollout.summary import Metrics, look_up
 from jaxrl.storage.stored_names import from_meta, to_meta
 from jaxrl.training.best import is_measure, is_stat
 
+_COUNT = "/decisions"
+
 
 @dataclass
 class Window:
@@ -75,6 +77,7 @@ class Curriculum:
     def _is_passed(self, name: str, metrics: Metrics, before: Metrics) -> bool:
         lesson = self._config.env.params[name][self._lesson[name]]
         values: Metrics = {PROGRESS: metrics["decisions"] / self._config.total_steps, "elo": metrics.get("elo")}
+        values |= {key: metrics.get(key) for key in lesson.until if key.endswith(_COUNT)}
         for key in lesson.until.keys() - values.keys():
             count = self._finished(key, metrics) - self._finished(key, before)
             size = max(lesson.window, self._under_way(key, metrics))  # the first few to end are the short ones
@@ -100,6 +103,7 @@ class Curriculum:
 
 def check_measures(config: Config, metrics: Iterable[str], has_infos: bool) -> None:
     names = [PROGRESS, *metrics]
+    names += [name.removesuffix("/life_return") + _COUNT for name in names if name.endswith("/life_return")]
     for name, lessons in config.env.params.items():
         for key in (key for lesson in lessons for key in lesson.until if not is_measure(key, names, has_infos)):
             message = f"a lesson of '{name}' cannot end on '{key}'. {suggest(key, names)}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxrl.config.schema import IntrinsicConfig, SignalsConfig
+from jaxrl.config.signals import IntrinsicConfig, SignalsConfig
 from jaxrl.ppo.report import LearnReport
 from jaxrl.reporting.display import say
 from jaxrl.rollout.summary import Metrics
@@ -30,7 +30,7 @@ class AutoExploration(Hook):
     def on_update(self, run: LiveRun, metrics: Metrics) -> None:
         active, setup = self.active, self.active.trainer.setup
         config, totals = setup.config, active.progress.totals
-        if not config.signals.auto or config.signals.names or setup.signals or active.finished:
+        if not config.signals.auto or config.signal_names or setup.signals or active.finished:
             return
         has_seen_enough = metrics["update"] * config.ppo.rollout_length >= _TICKS and totals["decisions"] >= _DECISIONS
         reports = [report for report in active.latest.report.learning.values() if report.target.count]

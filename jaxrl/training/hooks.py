@@ -1,4 +1,4 @@
-"""What follows each update: the league, the best policy, the lessons, the logs, health and exploration."""
+"""What follows each update: the league, evaluation, the best policy, the lessons, the logs, health and exploration."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl.config.schema import EVAL
 from jaxrl.errors import ConfigError, ContractError, Diverged, suggest, warn
 from jaxrl.reporting.display import say
 from jaxrl.reporting.metrics_file import strict
@@ -18,8 +19,10 @@ from jaxrl.runtime.interrupts import interruptible
 from jaxrl.storage.run_config import write_config
 from jaxrl.training.best import FIGURES, Best, is_stat
 from jaxrl.training.diagnosis import Diagnosis
+from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.exploration import AutoExploration
 from jaxrl.training.hook import Hook, LiveRun
+from jaxrl.training.provenance import note_start
 from jaxrl.training.run import ActiveRun
 
 Callback = Callable[[Metrics], object]
@@ -43,6 +46,7 @@ def hooks_for(run: ActiveRun, folder: Path, users: Sequence[Hook], callback: Cal
     with ExitStack() as stack:
         if cluster.is_leader():
             write_config(folder, config)
+            note_start(folder, progress.update, run.trainer.collector.worlds.package, run.trainer.layout.size)
             log = stack.enter_context(closing(MetricsLog(folder, progress.update, progress.decisions, run.line)))
             sinks: list[Callback] = [log.write]
             if config.wandb.project:
@@ -53,6 +57,7 @@ def hooks_for(run: ActiveRun, folder: Path, users: Sequence[Hook], callback: Cal
         yield [
             *league,
             _WorldStats(run),
+            *([Evaluation(run)] if config.eval.every else []),
             _BestPolicy(run),
             _Lessons(run, progress.totals),
             *logs,
@@ -87,7 +92,7 @@ class _WorldStats(_BuiltIn):
             *(key for lessons in config.env.params.values() for one in lessons for key in one.until),
         ]
         has_infos = active.trainer.collector.worlds.has_infos
-        self._awaited = [key for key in keys if has_infos and is_stat(key)]
+        self._awaited = [key for key in keys if has_infos and is_stat(key) and not key.startswith(EVAL)]
         self._lives_before = totals.get("deaths", 0) + totals.get("truncations", 0)
 
     def on_update(self, run: LiveRun, metrics: Metrics) -> None:

@@ -21,14 +21,13 @@ class Lookahead:
         self._trainer, self._setup = trainer, trainer.setup
         # A GPU's step blocks its caller at each turn of a loop, so it takes a thread to get ahead of it.
         self._thread = ThreadPoolExecutor(1, "jaxrl-step")
-        self._step: jax.stages.Compiled | None = None
         self._next: Future[Update] | None = None
         self._conditions: Conditions | None = None  # of the last call
 
     def advance(self, state: TrainState, decisions: int, conditions: Conditions) -> Update:
         """`state` and `decisions` follow from what the last call gave."""
         if self._trainer.setup is not self._setup:  # it has taken on a signal
-            self._setup, self._step, self._next = self._trainer.setup, None, None
+            self._setup, self._next = self._trainer.setup, None
         is_steady = self._conditions is None or _same(conditions, self._conditions)
         advance = (self._next if self._next and is_steady else self._start(state, decisions, conditions)).result()
         self._next, self._conditions = None, conditions
@@ -46,8 +45,7 @@ class Lookahead:
     def _start(self, state: TrainState, decisions: int, conditions: Conditions) -> Future[Update]:
         inputs = self._trainer.inputs(state, decisions, conditions)
         # Compiled here, since JAX's settings hold for one thread only.
-        self._step = self._step or self._trainer.step.lower(*inputs).compile()
-        return self._thread.submit(self._step, *inputs)
+        return self._thread.submit(self._trainer.step_for(inputs), *inputs)
 
 
 def _same(one: Conditions, other: Conditions) -> bool:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxrl.config.schema import EVAL
 from jaxrl.errors import Diverged, JaxrlError, warn
 from jaxrl.reporting.display import Display
 from jaxrl.reporting.metrics import record
@@ -128,4 +129,8 @@ def _shown_keys(run: ActiveRun) -> list[str]:
     worlds, league = run.trainer.collector.worlds, ["elo", "pool_score"] if run.league else []
     stats = ["success_rate", run.best.metric] if worlds.has_infos else worlds.stat_names[:6]
     lives = [*(of_groups or ["life_return"]), "life_length", "occupancy", "entropy"]
-    return [*league, *run.curriculum.metrics(), "episode_return", *stats, *lives]
+    config = run.trainer.setup.config
+    evaluated = [config.best_by if config.best_by.startswith(EVAL) else config.usual_evaluation] * bool(
+        config.eval.every
+    )
+    return [*evaluated, *league, *run.curriculum.metrics(), "episode_return", *stats, *lives]

@@ -49,7 +49,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, say: Callable[[str], None]
     league, best = _restore_league(setup, checkpoint, arrays, weights, progress), _restore_best(setup, checkpoint)
     conditions = conditions_of(curriculum, league)
     episodes = None
-    if meta["env"] == env_text(setup):
+    if meta["env"] == env_text(setup.config):
         episodes = _restore_episodes(trainer, arrays, conditions, meta["format_version"])
     if episodes is None:
         say("The worlds cannot be restored as they were, so their episodes restart. All learning is kept.")
@@ -83,7 +83,7 @@ def _restore_signals(
     trainer: Trainer, saved: Mapping[str, list[str]], arrays: StateDict, key: jax.Array, say: Callable[[str], None]
 ) -> dict[str, dict[str, SignalState]]:
     setup = trainer.setup
-    fresh = trainer.new_learners(key, setup.learning) if setup.signals or setup.config.signals.names else {}
+    fresh = trainer.new_learners(key, setup.learning) if setup.signals or setup.config.signal_names else {}
     states = {group: dict(fresh[group].signals) if fresh else {} for group in setup.learning}
     for group, signals in states.items():
         whose = f" of '{group}'" if len(states) > 1 else ""
@@ -118,7 +118,7 @@ def _restore_league(
 
 def _restore_best(setup: Setup, checkpoint: Checkpoint) -> Best:
     best = Best(**from_meta(checkpoint.meta["best"]))
-    if best.metric != setup.config.best_by or _task(checkpoint.meta["env"]) != _task(env_text(setup)):
+    if best.metric != setup.config.best_by or _task(checkpoint.meta["env"]) != _task(env_text(setup.config)):
         return Best(setup.config.best_by)
     if best.update is not None:
         best.weights = weights_from(checkpoint.read(BEST), setup.learning)

@@ -15,7 +15,7 @@ from jaxrl.training.best import Best
 from jaxrl.training.curriculum import Curriculum
 from jaxrl.training.state import TrainState
 from jaxrl.training.trainer import Trainer, Update
-from jaxrl.training.warm_start import earlier_weights
+from jaxrl.training.warm_start import earlier_policies
 
 
 @dataclass(eq=False)
@@ -45,10 +45,12 @@ class ActiveRun:
 
 def begin(trainer: Trainer, say: Callable[[str], None] = print) -> ActiveRun:
     setup, config = trainer.setup, trainer.setup.config
-    earlier = earlier_weights(config, setup.learning, say) if config.init_from else {}
+    earlier = earlier_policies(config, setup.learning, say) if config.init_from else {}
     key, learners_key, worlds_key = jax.random.split(jax.random.key(config.seed), 3)
     learners = trainer.new_learners(learners_key, setup.learning)
-    learners |= {name: learners[name].replace(weights=weights) for name, weights in jax.device_put(earlier).items()}
+    for name, policy in earlier.items():
+        weights = jax.device_put(policy.over(learners[name].weights, setup.models[name]))
+        learners[name] = learners[name].replace(weights=weights)
     curriculum, league = Curriculum(config, has_infos=trainer.collector.worlds.has_infos), None
     if config.self_play.enabled:
         league = League.found(config, {name: learners[name].weights for name in learners}, setup.spec.num_teams)

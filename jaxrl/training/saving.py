@@ -1,16 +1,23 @@
 """A run, as a checkpoint."""
 
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl.config import yaml_text
 from jaxrl.config.load import load_config, to_data, to_yaml
+from jaxrl.config.schema import Config
 from jaxrl.errors import ConfigError, first_line, warn
+from jaxrl.policy.model import Model, Weights
+from jaxrl.ppo.optimizer import init_optimizer
 from jaxrl.reporting.display import say
+from jaxrl.reporting.metrics import Progress
 from jaxrl.reporting.metrics_file import strict
 from jaxrl.runtime import cluster
 from jaxrl.storage.checkpoint_writer import CheckpointWriter, Contents, newest_sound, set_aside_after
@@ -20,6 +27,7 @@ from jaxrl.storage.meta import checked
 from jaxrl.storage.policies import BEST, LATEST, describe, is_sound, stored_spaces
 from jaxrl.storage.state_dict import to_state_dict
 from jaxrl.storage.stored_names import to_meta
+from jaxrl.training.best import Best
 from jaxrl.training.run import ActiveRun
 from jaxrl.training.setup import Setup
 from jaxrl.versions import installed
@@ -81,8 +89,20 @@ class Saver:
             self.wait()
 
 
-def env_text(setup: Setup) -> str:
-    keys = to_data(setup.config)["env"]
+def save_untrained(
+    folder: Path, config: Config, models: Mapping[str, Model], weights: dict[str, Weights], progress: Progress
+) -> None:
+    """A run with these weights, which PPO has yet to begin on."""
+    progress.learning_rates = {name: config.for_group(name).ppo.learning_rate for name in models}
+    meta: dict[str, Any] = _meta(config, models, progress, Best(config.best_by)) | {"curriculum": {}, "league": None}
+    optimizers = {name: init_optimizer(own.params) for name, own in weights.items()}
+    trees = {LATEST: weights, BEST: weights, TRAINING: {"key": jax.random.key(config.seed), "optimizer": optimizers}}
+    with closing(CheckpointWriter(folder, config.checkpoint.keep)) as writer:
+        writer.save(progress.update, _of_trees(meta, config, trees))
+
+
+def env_text(config: Config) -> str:
+    keys = to_data(config)["env"]
     if not keys["wrappers"]:  # as runs from before that key have it
         del keys["wrappers"]
     return yaml_text.dump(keys)
@@ -90,17 +110,12 @@ def env_text(setup: Setup) -> str:
 
 def _contents(run: ActiveRun) -> Contents:
     setup, state, league = run.trainer.setup, run.state, run.league
-    meta = {
-        "versions": installed(),
-        "groups": {name: describe(setup.models[name]) for name in state.learners},
-        "env": env_text(setup),
-        "progress": to_meta(run.progress),
-        "best": to_meta(run.best, "weights"),
+    meta = _meta(setup.config, {name: setup.models[name] for name in state.learners}, run.progress, run.best) | {
         "curriculum": run.curriculum.meta(),
         "league": league
         and {key: np.asarray(value).tolist() for key, value in to_meta(league, "config", "pool").items()},
         "signals": {name: list(learner.signals) for name, learner in state.learners.items() if learner.signals},
-        "built_in_signals": setup.config.signals.names,
+        "built_in_signals": setup.config.signal_names,
         "metrics": run.line and strict(run.line),
     }
     training = {
@@ -111,8 +126,22 @@ def _contents(run: ActiveRun) -> Contents:
         "pool": league and league.pool,
     }
     trees = {LATEST: state.weights, BEST: state.weights | (run.best.weights or {}), TRAINING: training}
+    return _of_trees(meta, setup.config, trees)
+
+
+def _meta(config: Config, models: Mapping[str, Model], progress: Progress, best: Best) -> dict[str, Any]:
+    return {
+        "versions": installed(),
+        "groups": {name: describe(model) for name, model in models.items()},
+        "env": env_text(config),
+        "progress": to_meta(progress),
+        "best": to_meta(best, "weights"),
+    }
+
+
+def _of_trees(meta: Mapping[str, Any], config: Config, trees: Mapping[str, Any]) -> Contents:
     items = {item: to_state_dict(tree) for item, tree in trees.items()}
-    return Contents(meta, to_yaml(setup.config), items, is_sound(items[LATEST]))
+    return Contents(meta, to_yaml(config), items, is_sound(items[LATEST]))
 
 
 def _check_opens(setup: Setup, contents: Contents, checkpoint: Checkpoint) -> None:

@@ -1,7 +1,7 @@
 """All that is fixed while a step runs: the config, the collector, the networks and the signals."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Self
@@ -9,26 +9,30 @@ from typing import Self
 import jax
 import numpy as np
 
-from jaxrl.config.schema import Config, PPOConfig
+from jaxrl.config.schema import Config
+from jaxrl.demos.demonstrations import Demonstrations
+from jaxrl.deploy.contenders import Roles
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
-from jaxrl.policy.model import Model, Weights, build_models, learning
+from jaxrl.policy.model import Model, Weights, learning
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup, Learner
 from jaxrl.ppo.returns import Carry
 from jaxrl.rollout.collector import Collector, PlayState
 from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.factory import collector_for
+from jaxrl.rollout.kept_memories import stride_for
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.summary import named_groups
 from jaxrl.selfplay.league import check_self_play
 from jaxrl.selfplay.opponents import Opponents
+from jaxrl.signals.built_in import built_in_signals
 from jaxrl.signals.calls import check_signals, for_group
-from jaxrl.signals.intrinsic import intrinsic_signals
 from jaxrl.signals.signal import Signal
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.best import check_best_by, measures
 from jaxrl.training.curriculum import check_measures
+from jaxrl.training.library import Library
 from jaxrl.training.state import Episodes
 
 
@@ -36,22 +40,34 @@ from jaxrl.training.state import Episodes
 class Setup:
     config: Config
     collector: Collector
+    roles: Roles
     spec: WorldSpec  # when Python worlds gain slots or groups, a new setup follows them
     signals: Sequence[Signal] = ()
+    library: Library = field(default_factory=Library)
 
     @classmethod
     def of(
-        cls, worlds: Worlds, config: Config, devices: Sequence[jax.Device] = (), signals: Sequence[Signal] = ()
+        cls,
+        worlds: Worlds,
+        config: Config,
+        devices: Sequence[jax.Device] = (),
+        signals: Sequence[Signal] = (),
+        roles: Roles | None = None,
     ) -> Self:
         """It refuses whatever is bound to fail later."""
         config, spec = worlds.settled(config), worlds.spec
-        collector = collector_for(worlds, config.ppo.rollout_length, devices, bool(signals or config.signals.names))
-        setup = cls(config, collector, spec, signals)
+        collector = collector_for(
+            worlds, config.ppo.rollout_length, devices, bool(signals or set(config.signal_names) - {"cloning"})
+        )
+        setup = cls(config, collector, roles or Roles(config), spec, signals)
         groups = {**config.groups, **setup.models}
         names = measures(config, named_groups(groups), worlds.stat_names)
         check_best_by(config, names, worlds.has_infos)
         check_measures(config, names, worlds.has_infos)
-        check_signals(signals, [name for name in groups if not config.plays_randomly(name)], config.signals.names)
+        check_signals(signals, [name for name in groups if not config.is_fixed(name)], config.signal_names)
+        for name, group in setup.groups.items():
+            if not (group.world_reward or group.signals):
+                raise ConfigError(f"With signals.world_reward off and no signal, '{name}' has nothing to learn from.")
         if config.self_play.enabled:
             check_self_play(config, spec)
         if spec.num_teams == 1 and spec.rule.groups_meet:
@@ -60,23 +76,30 @@ class Setup:
 
     @cached_property
     def models(self) -> dict[str, Model]:
-        return build_models(self.spec, self.config)
+        return self.roles.models(self.spec)
 
     @cached_property
     def learning(self) -> dict[str, Model]:
-        """Of the groups that do not play at random."""
+        """Of the groups that learn."""
         return learning(self.models)
 
     @cached_property
     def groups(self) -> dict[str, GroupSetup]:
-        return {
-            name: GroupSetup(
-                model,
-                self.config.for_group(name).ppo,
-                intrinsic_signals(model, self.config.signals) | dict(for_group(self.signals, name)),
-            )
-            for name, model in self.learning.items()
-        }
+        groups = {}
+        for name, model in self.learning.items():
+            own = self._configs[name]
+            signals = built_in_signals(model, own, self.demos[name]) | dict(for_group(self.signals, name))
+            groups[name] = GroupSetup(model, own.ppo, signals, own.signals.world_reward)
+        return groups
+
+    @cached_property
+    def demos(self) -> dict[str, dict[str, Demonstrations]]:
+        """By group and signal."""
+        return {name: self.library.of_group(name, self.spec, own) for name, own in self._configs.items()}
+
+    @cached_property
+    def _configs(self) -> dict[str, Config]:
+        return {name: self.config.for_group(name) for name in self.learning}
 
     def variant(self, config: Config) -> Self:
         """For a config that differs only in what is not compiled. It shares this one's models."""
@@ -85,19 +108,20 @@ class Setup:
         return other
 
     def players(self, weights: Mapping[str, Weights], opponents: Opponents | None = None) -> Players:
-        return Players(
-            self.spec, self.models, weights, self.learning if self.config.self_play.enabled else {}, opponents
-        )
+        frozen = self.learning if self.config.self_play.enabled else {}
+        strides = {name: stride for name, group in self.groups.items() if (stride := stride_for(group.row_length)) > 1}
+        return Players(self.spec, self.models, weights, frozen, opponents, strides=strides)
 
     def hypers(self, decisions: int) -> dict[str, Hyper]:
-        signals, progress = self.config.signals, decisions / self.config.total_steps
-        strengths = {name: np.float32(getattr(signals, name).strength_at(decisions)) for name in signals.names}
+        def of(config: Config) -> Hyper:
+            ppo, signals = config.ppo, config.signals
+            end = config.total_steps / 2 if ppo.floor_steps is None else ppo.floor_steps
+            hyper = Hyper.at(decisions / config.total_steps, ppo, 1 - decisions / end if decisions < end else 0)
+            return hyper.replace(
+                strengths={name: np.float32(getattr(signals, name).strength_at(decisions)) for name in signals.names}
+            )
 
-        def of(ppo: PPOConfig) -> Hyper:
-            end = self.config.total_steps / 2 if ppo.floor_steps is None else ppo.floor_steps
-            return Hyper.at(progress, ppo, 1 - decisions / end if decisions < end else 0).replace(strengths=strengths)
-
-        return {name: of(group.ppo) for name, group in self.groups.items()}
+        return {name: of(config) for name, config in self._configs.items()}
 
     def new_learners(self, names: Sequence[str], key: jax.Array) -> dict[str, Learner]:
         keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))

@@ -11,6 +11,7 @@ from jaxrl.ppo.learner import Learner
 from jaxrl.ppo.packing import pack
 from jaxrl.ppo.report import LearnReport
 from jaxrl.ppo.returns import Carry, all_returns
+from jaxrl.ppo.rewards import as_learnt, gail_rewards
 from jaxrl.ppo.update import update
 from jaxrl.rollout.collector import Feed
 from jaxrl.rollout.episode_stats import accumulate
@@ -38,16 +39,18 @@ def learn_step(
     setup: Setup, learners: Learners, trajectory: Trajectory, carry: Carry, hypers: Hypers, key: jax.Array
 ) -> tuple[Learners, Carry, dict[str, LearnReport]]:
     """Groups that are not in `learners` play at random, and have no values to offer their team either."""
+    trajectory = as_learnt(trajectory, {name: setup.groups[name] for name in learners})
     groups, learners, bonuses, reports = {name: trajectory.groups[name] for name in learners}, dict(learners), {}, {}
     for name, learner in learners.items():
         signals, spec = setup.groups[name].signals, setup.spec.groups[name]
         states, bonuses[name] = add_rewards(signals, learner.signal_states, spec, groups[name], carry.open[name])
         learners[name] = learner.with_signal_states(states)
+        bonuses[name] |= gail_rewards(setup.groups[name], learners[name], groups[name], carry.open[name], hypers[name])
     all_groups, next_carry = all_returns(trajectory.replace(groups=groups), carry, hypers, bonuses)
     for (name, returns), group_key in zip(all_groups.items(), jax.random.split(key, len(groups)), strict=True):
         own, group, carried, hyper = setup.groups[name], groups[name], carry.open[name], hypers[name]
         intrinsic = intrinsic_returns(own, learners[name], group, carried, returns, hyper)
-        rows = pack(returns.ready, returns.decided, returns.ended, own.row_length)
+        rows = pack(returns.ready, returns.decided, returns.ended, own.row_length, group.stride)
         learners[name], steps = update(own, learners[name], group, carried, returns, intrinsic, rows, hyper, group_key)
         novelty = {signal: part.novelty for signal, part in intrinsic.items()}
         reports[name] = LearnReport.of(steps, bonuses[name] | novelty, returns)

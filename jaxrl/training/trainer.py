@@ -4,25 +4,28 @@ import copy
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.arrays.resizing import grown
 from jaxrl.config.schema import Config
+from jaxrl.demos.demonstrations import Demonstrations
 from jaxrl.policy.model import Weights
 from jaxrl.ppo.learner import SignalState
 from jaxrl.rollout.collector import PLAIN, TRAINING_STREAM, Conditions, Feed
 from jaxrl.rollout.players import Players
-from jaxrl.runtime import cluster
+from jaxrl.runtime import cluster, programs
 from jaxrl.runtime.backend import backend
-from jaxrl.runtime.devices import jit_for_once
+from jaxrl.runtime.devices import jit_for_once, options_for
 from jaxrl.runtime.interrupts import interruptible
 from jaxrl.runtime.sharding import BY_TICK, BY_WORLD, SHARED, Specs
 from jaxrl.selfplay.league import with_newcomers
 from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
+from jaxrl.training.held_out import HeldOut
+from jaxrl.training.identity import identity
 from jaxrl.training.setup import Setup
 from jaxrl.training.state import Episodes, TrainState, UpdateReport
 from jaxrl.training.step import Hypers, Learners, split_key, step
@@ -41,16 +44,22 @@ _UPDATE: Specs = Update(STATE, SHARED, UpdateReport(SHARED, SHARED, SHARED, SHAR
 
 
 class Trainer:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, held_out: HeldOut | None = None) -> None:
+        self.held_out = held_out
         self.setup, self.collector, self.layout = setup, setup.collector, setup.collector.layout
         # Its step is started before the last one's report is read, and so cannot use up its state. Several processes
         # wait for each other on the devices between updates, which such a step would hold up.
         self.runs_ahead = self.collector.is_compiled and backend().runs_ahead and cluster.process_count() == 1
-        self.step = jax.jit(self._spread_step, donate_argnums=() if self.runs_ahead else 0)
+        self._donated = () if self.runs_ahead else (0,)
+        self.step = jax.jit(self._spread_step, donate_argnums=self._donated)
+        self._identity = lru_cache(1)(identity)
+        self._compiled: tuple[Setup, Any] | None = None
         self.traces: list[None] = []  # one for each compilation, and shared with its variants
         self._new_learners = jit_for_once(lambda names, key: self.setup.new_learners(names, key), static_argnums=0)
-        self._reset = jit_for_once(self.layout.spread(self._reset_one_device, SHARED, (BY_WORLD, _FAULTS)))
+        self._spread_reset = self.layout.spread(self._reset_one_device, SHARED, (BY_WORLD, _FAULTS))
+        self._reset: list[Callable[..., Any]] = []  # made at the first call, and shared with its variants
         self._collect_key = jax.jit(lambda key: split_key(key)[1])
+        self._demos: dict[int, Demonstrations] = {}  # on the devices, by the id of those that the library holds
         self._upload = lru_cache(256)(lambda number: self.layout.place(jax.device_put(number), SHARED))
 
     def variant(self, config: Config) -> Self:
@@ -77,7 +86,11 @@ class Trainer:
     def reset(self, key: jax.Array, update: int, conditions: Conditions) -> Episodes:
         """New episodes, for a run that has had `update` updates."""
         self.collector.open([self.setup.config.seed, TRAINING_STREAM, update], conditions)
-        episodes, faults = self._reset(*self.layout.place((key, conditions), SHARED))
+        arguments = self.layout.place((key, conditions), SHARED)
+        if not self._reset:
+            kept = self.collector.is_compiled and self._kept("reset", self._spread_reset, arguments)
+            self._reset.append(jit_for_once(kept or self._spread_reset))
+        episodes, faults = self._reset[0](*arguments)
         self.raise_faults(faults)
         return episodes
 
@@ -88,7 +101,20 @@ class Trainer:
 
     def advance(self, state: TrainState, decisions: int, conditions: Conditions) -> Update:
         """Play a rollout and learn from it, `decisions` into the run. `state` is used up."""
-        return self.step(*self.inputs(state, decisions, conditions))
+        inputs = self.inputs(state, decisions, conditions)
+        return (self.step_for(inputs) if self.collector.is_compiled else self.step)(*inputs)
+
+    def step_for(self, inputs: Inputs) -> Callable[..., Update]:
+        """`step` for the present setup, which for JAX worlds an earlier run may have traced already.
+
+        It is compiled here, or `jit` would do so again on finding that a kept program's results are tied to a device.
+        """
+        if self._compiled is None or self._compiled[0] is not self.setup:
+            traces, kept = len(self.traces), self._kept("step", self._spread_step, inputs)
+            step = jax.jit(kept, donate_argnums=self._donated) if kept else self.step
+            self._compiled = self.setup, step.lower(*inputs).compile(options_for(self.setup.config.total_steps))
+            self.traces[traces:] = [None]
+        return self._compiled[1]
 
     def inputs(self, state: TrainState, decisions: int, conditions: Conditions) -> Inputs:
         """Python worlds play here. They may gain slots and groups on the way, and the state then grows with them."""
@@ -105,7 +131,7 @@ class Trainer:
                 opponents = opponents.replace(pool=with_newcomers(opponents.pool, weights, len(opponents.chances) - 1))
             return self.setup.players(weights, opponents)
 
-        collect_key = self._collect_key(key)
+        collect_key = key if self.collector.is_compiled else self._collect_key(key)  # JAX worlds draw in the step
         with interruptible():
             feed = self.collector.prepare(players_for, collect_key, conditions)
         if self.setup is not before:
@@ -114,6 +140,7 @@ class Trainer:
             )
             state = state.replace(episodes=jax.device_put(grown(layout.own_part(state.episodes, BY_WORLD), types)))
         hypers = jax.tree.map(self._upload, self.setup.hypers(decisions))  # most are the same for the whole run
+        hypers = {name: hyper.replace(demos=self._demos_of(name)) for name, hyper in hypers.items()}
         return layout.place((state, hypers, feed), self.specs(feed))
 
     def specs(self, feed: Feed) -> Specs:
@@ -127,11 +154,30 @@ class Trainer:
             stacked = jax.vmap(self._step_one_device)(*jax.tree.map(lambda *arrays: jnp.stack(arrays), *inputs))
             return [jax.tree.map(lambda array, index=index: array[index], stacked) for index in range(count)]
 
-        return jax.jit(self.layout.spread(steps, ([self.specs(PLAIN)] * count,), [_UPDATE] * count))
+        together, compiled = self.layout.spread(steps, ([self.specs(PLAIN)] * count,), [_UPDATE] * count), None
+
+        def step(inputs: list[Inputs]) -> list[Update]:
+            nonlocal compiled
+            compiled = compiled or jax.jit(together).lower(inputs).compile()  # once, as in `step_for`
+            return compiled(inputs)
+
+        return step
 
     def raise_faults(self, faults: Faults) -> None:
         if faults.found:
+            self.setup.players({}).raise_failures()
             raise_first(self.layout.whole(faults))
+
+    def _demos_of(self, group: str) -> dict[str, Demonstrations]:
+        for demos in self.setup.demos[group].values():
+            if id(demos) not in self._demos:
+                self._demos[id(demos)] = self.layout.place(jax.device_put(demos), SHARED)
+        return {signal: self._demos[id(demos)] for signal, demos in self.setup.demos[group].items()}
+
+    def _kept(self, name: str, function: Callable[..., Any], arguments: Any) -> Callable[..., Any] | None:
+        folder = programs.programs_folder()
+        facts = folder and self._identity(self.setup)
+        return programs.kept(function, arguments, name + facts, folder) if folder and facts else None
 
     def _spread_step(self, state: TrainState, hypers: Hypers, feed: Feed = PLAIN) -> Update:
         return self.layout.spread(self._step_one_device, self.specs(feed), _UPDATE)(state, hypers, feed)

@@ -1,38 +1,84 @@
-"""`init_from`: a new run that begins with an earlier one's weights and statistics."""
+"""`init_from`: a new run that begins with the weights and statistics of an earlier one, or of an export."""
 
 import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, NetworkConfig
 from jaxrl.config.validate import mistake_at
+from jaxrl.deploy.stored import is_export
 from jaxrl.errors import ConfigError
 from jaxrl.policy.model import Model, Weights
 from jaxrl.runtime import cluster
-from jaxrl.storage.policies import check_group_fits, counterparts, read_policies, weights_from
+from jaxrl.storage import policy_file
+from jaxrl.storage.checkpoints import open_given
+from jaxrl.storage.policies import actor_differences, counterparts, has_the_critic, read_policies, stored_network
+from jaxrl.storage.run_config import stored_config
+from jaxrl.storage.state_dict import StateDict, from_state_dict
 
 
-def earlier_weights(config: Config, models: Mapping[str, Model], say: Callable[[str], None]) -> dict[str, Weights]:
-    """For the groups that the earlier run has a policy for."""
-    with cluster.together():
-        weights = _read(config, models, say)
-    checksum = zlib.crc32(b"".join(np.asarray(array).tobytes() for array in jax.tree.leaves(weights)))
-    cluster.refuse_differences("weights in init_from", {"their checksum": checksum})
-    return weights
+class Earlier(NamedTuple):
+    arrays: StateDict  # of one group
+    has_critic: bool
+
+    def over(self, fresh: Weights, model: Model) -> Weights:
+        """What it lacks stays as it is in `fresh`."""
+        if self.has_critic:
+            return from_state_dict(fresh, self.arrays)
+        actor = from_state_dict(policy_file.without_critic(model, fresh), self.arrays)
+        return fresh.replace(params=fresh.params | actor.params, obs_moments=fresh.obs_moments | actor.obs_moments)
 
 
-def _read(config: Config, models: Mapping[str, Model], say: Callable[[str], None]) -> dict[str, Weights]:
+def earlier_network(source: str) -> NetworkConfig:
+    path = Path(source).expanduser()
+    return (
+        stored_network(policy_file.read_file(path)[0])
+        if is_export(path)
+        else stored_config(open_given(path).path).network
+    )
+
+
+def earlier_policies(config: Config, models: Mapping[str, Model], say: Callable[[str], None]) -> dict[str, Earlier]:
+    """For the groups that the source has a policy for."""
     assert config.init_from is not None
-    try:
-        checkpoint, arrays = read_policies(config.init_from, best=False)
-        sources = counterparts(checkpoint, {name: model.group for name, model in models.items()})
-        for name, source in sources.items():
-            check_group_fits(checkpoint, source, models[name])
-    except ConfigError as error:
-        raise mistake_at(config, ("init_from",), f"init_from: {error}") from None
-    fresh = [f"'{name}'" for name in models if name not in sources]
-    note = f" It has no policy for {', '.join(fresh)}, which starts afresh." if fresh else ""
-    say(f"Starting from the weights in {checkpoint.path}.{note}")
-    return {name: weights_from(arrays, {source: models[name]})[source] for name, source in sources.items()}
+    path = Path(config.init_from).expanduser()
+    with cluster.together():
+        try:
+            path, found = (_of_export if is_export(path) else _of_run)(path, models)
+        except ConfigError as error:
+            raise mistake_at(config, ("init_from",), f"init_from: {error}") from None
+    checksum = zlib.crc32(b"".join(np.asarray(array).tobytes() for array in jax.tree.leaves(found)))
+    cluster.refuse_differences("weights in init_from", {"their checksum": checksum})
+    fresh = [f"'{name}'" for name in models if name not in found]
+    fresh += [f"the critic of '{name}'" for name, earlier in found.items() if not earlier.has_critic]
+    note = f" It has no weights for {', '.join(fresh)}, which starts afresh." if fresh else ""
+    say(f"Starting from the weights in {path}.{note}")
+    return found
+
+
+def _of_run(path: Path, models: Mapping[str, Model]) -> tuple[Path, dict[str, Earlier]]:
+    (checkpoint, arrays), found = read_policies(path, best=False), {}
+    for name, source in counterparts(checkpoint, {name: model.group for name, model in models.items()}).items():
+        description, prefix = checkpoint.meta["groups"][source], f"{source}/"
+        _check_fits(f"The run in {checkpoint.run_dir}", description, models[name])
+        own = {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+        found[name] = Earlier(own, has_the_critic(description, models[name]))
+    return checkpoint.path, found
+
+
+def _of_export(path: Path, models: Mapping[str, Model]) -> tuple[Path, dict[str, Earlier]]:
+    """It is for its namesake, or else for every group that it fits."""
+    description, arrays = policy_file.read_file(path)
+    names = [description["group"]] if description["group"] in models else list(models)
+    names = [name for name in names if not actor_differences(description, models[name])] or names
+    _check_fits(str(path), description, models[names[0]])
+    return path, dict.fromkeys(names, Earlier(arrays, has_critic=False))
+
+
+def _check_fits(source: str, description: Mapping[str, Any], model: Model) -> None:
+    if differences := sorted(actor_differences(description, model)):
+        raise ConfigError("\n  ".join([f"{source} has another network or other spaces:", *differences]))

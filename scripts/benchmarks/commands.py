@@ -10,6 +10,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.timing import Findings
 from jaxrl.reporting.metrics_file import read_metrics
 
@@ -39,9 +41,22 @@ def follow_run(arguments: list[str], cache: str) -> Generator[tuple[float, dict[
             process.wait()
 
 
+def cost_of_evaluating(found: Findings) -> None:
+    """Within one default run, since two differ by more: how much longer the updates take that end in an evaluation."""
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("a cold", "a warm"):
+            seconds, lines = zip(*follow_run(["eval.every=100k"], cache), strict=True)
+            gaps, evaluated = np.diff(seconds), np.array(["eval/episodes" in line for line in lines[1:]])
+            added = (gaps[evaluated] - gaps[~evaluated].mean()).sum()
+            found.ratio(f"The default run, {state} cache", without := seconds[-1] - added, unit=" s")
+            found.ratio(
+                f"What {evaluated.sum()} evaluations add, {state} cache", 100 * added / without, 10, "%", most=True
+            )
+
+
 def start_up(found: Findings) -> None:
     with tempfile.TemporaryDirectory() as cache:
-        for state, target in (("a cold", 20), ("a warm", 6)):
+        for state, target in (("a cold", 15), ("a warm", 5)):
             with closing(follow_run([], cache)) as lines:
                 found.ratio(
                     f"From the command to the first update, {state} cache", next(lines)[0], target, " s", most=True

@@ -78,7 +78,7 @@ def loop_by_occupancy(found: Findings) -> None:
     seconds = race(loops)
     for share, loop in loops.items():
         found.program(f"crowd at {share:.1%}: whole loop, 4 epochs", loop.program, seconds[share], loop.decisions[-1])
-    found.ratio("Whole loop at 12.5% against 83% occupancy", seconds[occupancies[1]] / seconds[occupancies[0]], 5)
+    found.ratio("Whole loop at 12.5% against 83% occupancy", seconds[occupancies[1]] / seconds[occupancies[0]], 6)
 
 
 def share_of_the_limit(found: Findings) -> None:

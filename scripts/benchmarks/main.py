@@ -11,7 +11,7 @@ from typing import Annotated
 import jax
 import typer
 
-from benchmarks import commands, learner, peers, processes, report, variants
+from benchmarks import commands, learner, peers, processes, report, solving, variants
 from benchmarks.timing import Findings
 from jaxrl.errors import suggest
 from jaxrl.runtime.devices import describe_device
@@ -27,9 +27,11 @@ PARTS: dict[str, Callable[[Findings], None]] = {
     "processes": processes.two_against_one,
     "memorax": peers.against_memorax,
     "sb3": peers.against_sb3,
+    "pufferlib": peers.against_pufferlib,
 }
 ON_REQUEST: dict[str, Callable[[Findings], None]] = {
-    "solve": peers.time_to_solve_cartpole,
+    "solve": solving.time_to_solve,
+    "evaluating": commands.cost_of_evaluating,
     "variants": variants.against_each_other,
 }
 

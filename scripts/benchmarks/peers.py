@@ -8,67 +8,72 @@ import time
 from collections.abc import Generator
 from contextlib import closing, redirect_stdout
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxrl
-from benchmarks import sb3
-from benchmarks.commands import SCRIPTS, follow_run
+from benchmarks import puffer, sb3
+from benchmarks.commands import SCRIPTS
 from benchmarks.rigs import Loop, device_counts, device_trainer
 from benchmarks.timing import Findings, Program, race, sized
 
 _SB3_TARGETS = {(8, 128, 256, 4): 10, (64, 64, 1024, 2): 5}  # by worlds, ticks, minibatch and epochs
-_TURNS, _UPDATES_A_TURN, _MOST_STEPS = 12, 4, 300_000
+_TURNS, _UPDATES_A_TURN = 12, 4
 
 
 def against_sb3(found: Findings) -> None:
-    if not _is_installed(found, "sb3_contrib"):
+    if not is_installed(found, "sb3_contrib"):
         return
     for settings, target in _SB3_TARGETS.items():
         worlds, ticks, minibatch, epochs = settings
-        name, seconds = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs", _in_turns(*settings)
+        name = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs"
+        seconds = _in_turns("sb3-contrib", sb3, settings, {})
         for trainer, taken in seconds.items():
             found.program(f"CartPole-v1, {name}: {trainer}", None, taken, worlds * ticks)
         found.ratio(f"Against sb3-contrib, {name}", seconds["sb3-contrib"] / seconds["jaxrl"], target)
 
 
-def _in_turns(worlds: int, ticks: int, minibatch: int, epochs: int) -> dict[str, float]:
-    """Each one's median seconds an update. After every few of ours, our callback lets sb3-contrib make one."""
-    settings = (worlds, ticks, minibatch, epochs, _TURNS * _UPDATES_A_TURN * worlds * ticks, 0)
-    seconds: dict[str, list[float]] = {"jaxrl": [], "sb3-contrib": []}
+def _in_turns(
+    peer: str, module: ModuleType, sizes: tuple[int, int, int, int], keys: dict[str, Any]
+) -> dict[str, float]:
+    """Each one's median seconds an update. After every few of ours, our callback lets the peer make one."""
+    settings = (*sizes, _TURNS * _UPDATES_A_TURN * sizes[0] * sizes[1], 0)
+    seconds: dict[str, list[float]] = {"jaxrl": [], peer: []}
     started = time.perf_counter()
 
     def take_turns(line: dict[str, Any]) -> None:
         nonlocal started
         seconds["jaxrl"].append(time.perf_counter() - started)
         if line["update"] % _UPDATES_A_TURN == 1:
-            seconds["sb3-contrib"].append(next(theirs)[1])
+            seconds[peer].append(next(other)[1])
         started = time.perf_counter()
 
-    with tempfile.TemporaryDirectory() as folder, closing(_theirs(*settings)) as theirs, redirect_stdout(io.StringIO()):
-        jaxrl.train(run_dir=folder, callback=take_turns, devices=1, **sb3.equal_keys(*settings))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(theirs(module, "equal", *settings)) as other,
+        redirect_stdout(io.StringIO()),
+    ):
+        jaxrl.train(run_dir=folder, callback=take_turns, devices=1, **sb3.equal_keys(*settings) | keys)
     return {name: float(np.median(times[1:])) for name, times in seconds.items()}
 
 
-def time_to_solve_cartpole(found: Findings) -> None:
-    """From the command, with a cold cache. sb3-contrib is stopped once it has had twice our time."""
-    if not _is_installed(found, "sb3_contrib"):
+def against_pufferlib(found: Findings) -> None:
+    if not is_installed(found, "pufferlib"):
         return
-    for seed in range(3):
-        ours = _our_seconds_to_solve(8, 128, 256, 4, _MOST_STEPS, seed)
-        with closing(_theirs(8, 128, 256, 4, _MOST_STEPS, seed)) as run:
-            for seconds, _, recent in run:
-                if recent >= sb3.GOAL or seconds > 2 * ours:
-                    break
-        found.ratio(f"CartPole-v1 to {sb3.GOAL}, seed {seed}: jaxrl", ours, unit=" s")
-        found.notes.append(f"CartPole-v1, seed {seed}: sb3-contrib was at {recent:.0f} after {seconds:.0f} s.")
+    worlds, ticks, minibatch, epochs = settings = (64, 64, 1024, 2)
+    seconds = _in_turns("pufferlib", puffer, settings, {"network.layers": 1, "ppo.sequence_length": ticks})
+    for trainer, taken in seconds.items():
+        found.program(f"CartPole-v1, rows of {ticks}: {trainer}", None, taken, worlds * ticks)
+    name = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs"
+    found.ratio(f"Against pufferlib-core, {name}", seconds["pufferlib"] / seconds["jaxrl"], 2)
 
 
 def against_memorax(found: Findings) -> None:
     """On gymnax's CartPole. Its actor and critic are separate networks, so ours are too."""
-    if not (_is_installed(found, "memorax") and _is_installed(found, "gymnax")):
+    if not (is_installed(found, "memorax") and is_installed(found, "gymnax")):
         return
     worlds, ticks, minibatch = sized(64, 4096), 64, sized(1024, 32768)
     keys: dict[str, Any] = {"env.num_envs": worlds, "network.critic": "separate", "ppo.minibatch_size": minibatch}
@@ -84,26 +89,15 @@ def against_memorax(found: Findings) -> None:
         found.ratio(f"Against memorax, one agent, every slot alive{end}", seconds["memorax"] / seconds[end], 1.5)
 
 
-def _is_installed(found: Findings, module: str) -> bool:
+def is_installed(found: Findings, module: str) -> bool:
     if find_spec(module) is None:
         found.notes.append(f"{module} is not installed, so it was not measured.")
     return find_spec(module) is not None
 
 
-def _our_seconds_to_solve(*settings: int) -> float:
-    returns: list[float] = []
-    arguments = [f"{key}={value}" for key, value in sb3.equal_keys(*settings).items()]
-    with tempfile.TemporaryDirectory() as cache, closing(follow_run(arguments, cache)) as lines:
-        for seconds, line in lines:
-            returns += [line["episode_return"]] * (line["episodes"] - len(returns))
-            if sum(returns[-sb3.EPISODES :]) / sb3.EPISODES >= sb3.GOAL:
-                return seconds
-    return np.inf
-
-
-def _theirs(*settings: int) -> Generator[tuple[float, float, float], None, None]:
+def theirs(module: ModuleType, *settings: object) -> Generator[tuple[float, float, float], None, None]:
     """The seconds so far, those of this update, and the recent return. It waits until the next is asked for."""
-    command, started = [sys.executable, "-m", sb3.__name__, *map(str, settings)], time.perf_counter()
+    command, started = [sys.executable, "-m", module.__name__, *map(str, settings)], time.perf_counter()
     pipe = subprocess.PIPE
     with subprocess.Popen(command, cwd=SCRIPTS, stdin=pipe, stdout=pipe, text=True) as process:
         try:

@@ -1,17 +1,17 @@
-"""Against sb3-contrib's RecurrentPPO on Gymnasium's CartPole-v1, with one shared LSTM 128 and equal settings.
+"""Stable-Baselines3's side: sb3-contrib's RecurrentPPO at settings equal to ours, or PPO at those of the RL Zoo.
 
-Run as a module, this is sb3's side. It prints the seconds, the steps and the recent return after each rollout,
-and waits for a line before the next.
+Run as a module, it prints the seconds, the steps and the recent return after each update, and waits for a line before
+the next.
 """
 
 import sys
 import time
 from typing import Any
 
-GOAL, EPISODES = 475, 20
+EPISODES = 20
 
 
-def train(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed: int) -> None:
+def equal(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed: int) -> None:
     import torch
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -32,9 +32,37 @@ def train(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed
     while model.num_timesteps < steps:
         started = time.perf_counter()
         model.learn(worlds * ticks, reset_num_timesteps=False)
-        recent = sum(episode["r"] for episode in model.ep_info_buffer) / EPISODES
-        print(time.perf_counter() - started, model.num_timesteps, recent, flush=True)
+        print(time.perf_counter() - started, model.num_timesteps, _recent(model), flush=True)
         input()
+
+
+def published(world: str, seed: int) -> None:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_vec_env
+
+    class Report(BaseCallback):
+        def _on_step(self) -> bool:
+            return True
+
+        def _on_rollout_end(self) -> None:
+            print(0, model.num_timesteps, _recent(model), flush=True)
+            input()
+
+    if world == "CartPole-v1":
+        falling = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+        count, steps = 8, 100_000
+        settings = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20, **falling}
+    else:
+        count, steps = 16, 1_000_000
+        settings = {"n_steps": 1024, "batch_size": 64, "gae_lambda": 0.98, "gamma": 0.999, "n_epochs": 4}
+        settings["ent_coef"] = 0.01
+    model = PPO("MlpPolicy", make_vec_env(world, count, seed=seed), seed=seed, stats_window_size=EPISODES, **settings)
+    model.learn(steps, Report())
+
+
+def _recent(model: Any) -> float:
+    return sum(episode["r"] for episode in model.ep_info_buffer) / EPISODES
 
 
 def equal_keys(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int, seed: int) -> dict[str, Any]:
@@ -55,4 +83,7 @@ def equal_keys(worlds: int, ticks: int, minibatch: int, epochs: int, steps: int,
 
 
 if __name__ == "__main__":
-    train(*map(int, sys.argv[1:]))
+    if sys.argv[1] == "equal":
+        equal(*map(int, sys.argv[2:]))
+    else:
+        published(sys.argv[2], int(sys.argv[3]))

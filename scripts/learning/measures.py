@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl.commands.evaluate import score
 from jaxrl.config.load import load_config
-from jaxrl.deploy.opponent import Opponent, read_rival
+from jaxrl.deploy.contenders import read_contender
+from jaxrl.deploy.evaluator import Evaluator
+from jaxrl.deploy.opponent import Opponent
 from jaxrl.deploy.replay import replaying
 from jaxrl.envs.registry import open_worlds
 from jaxrl.envs.worlds import Worlds
@@ -33,7 +34,9 @@ def measure_random_play(task: Task) -> float:
         def players_for(spec: WorldSpec) -> Players:
             players = random_players(spec)
             return (
-                Opponent(read_rival(task.against), spec, worlds.count, ()).joins(players) if task.against else players
+                Opponent(read_contender(task.against), spec, worlds.count, ()).joins(players)
+                if task.against
+                else players
             )
 
         return _result(task, worlds, players_for)
@@ -42,7 +45,7 @@ def measure_random_play(task: Task) -> float:
 def _result(task: Task, worlds: Worlds, players_for: PlayersFor) -> float:
     if task.metrics == (OUTLIVES,):
         return _share_outlived(worlds, players_for)
-    figures = score(worlds, players_for, _SEED, task.episodes, by_lives=False)
+    figures = Evaluator(worlds).episodes(players_for, _SEED, task.episodes).result(with_spread=False)
     return min(figures[metric] for metric in task.metrics)
 
 

@@ -1,12 +1,15 @@
 from pathlib import Path
 
 import gymnasium
+import jax
 import pytest
 
 import jaxrl
+from jaxrl.commands.choices import with_choices
 from jaxrl.commands.rules import ruled_keys
 from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
+from tests.support.worlds import Delay
 
 CARTPOLE = {"env.id": "gymnasium:CartPole-v1"}
 PYTHON = {"env.num_envs": 16, "ppo.minibatch_size": 512, "ppo.epochs": 4, "ppo.optimizer": "muon"}
@@ -40,6 +43,39 @@ def test_crowded_worlds_are_fewer_but_every_worker_has_two():
 def test_agents_that_take_turns_each_get_a_whole_rollout():
     assert ruled({"env.id": "mpe2.simple_spread_v4:env"}) == PYTHON | {"ppo.rollout_length": 3 * 64}
     assert ruled({"env.id": "mpe2.simple_spread_v4:parallel_env"}) == PYTHON
+
+
+def test_a_game_of_turns_against_itself_keeps_its_entropy():
+    game = {"env.id": "pettingzoo:tictactoe_v3", "env.teams": {"x": "player_1", "o": "player_2"}}
+    assert (ruled(game)["ppo.entropy_coef"], ruled(game)["ppo.entropy_coef_schedule"]) == (0.2, "constant")
+    assert "ppo.entropy_coef" not in ruled(game | {"groups.o": {"agents": "player_2", "random": True}})
+
+
+@pytest.mark.parametrize(
+    ("delay", "given", "chosen"),
+    [
+        (3, {}, (16, 64, 64, 1024)),
+        (100, {}, (256, 256, 16, 1024)),
+        (100, {"ppo.rollout_length": 32}, (32, 32, 64, 1024)),
+        (100, {"ppo.sequence_length": 1024}, (1024, 1024, 8, 4096)),
+        (100, {"network.memory": "lstm"}, (16, 64, 64, 1024)),
+    ],
+)
+def test_rows_follow_the_lives_unless_they_are_set(delay, given, chosen):
+    config = load_config({"network.memory": "mingru"} | given)
+    with open_worlds(config, Delay(delay)) as worlds:
+        config = with_choices(config, worlds, jax.devices(), 1)
+    ppo = config.ppo
+    assert (ppo.sequence_length, ppo.rollout_length, config.env.num_envs, ppo.minibatch_size) == chosen
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_rows_follow_a_python_world_s_lives_and_leave_it_unstarted(workers):
+    config = load_config({"env": {"id": "gymnasium:MountainCar-v0", "workers": workers}, "network.memory": "traces"})
+    with open_worlds(config) as worlds:
+        config = with_choices(config, worlds, jax.devices(), 1)
+        assert worlds.exchange is None
+    assert (config.ppo.sequence_length, config.ppo.rollout_length, config.env.num_envs) == (256, 256, 8)
 
 
 def test_a_vectorised_environment_keeps_its_number():

@@ -1,11 +1,14 @@
 """Trainer configs of ML-Agents."""
 
+import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from jaxrl.config.load import load_config, to_data, translation_notes
-from jaxrl.config.mlagents.padding import without_padding
+from jaxrl.config.load import for_behaviours, load_config, to_data, translation_notes
+from jaxrl.config.mlagents.padding import padded_fill, without_padding
+from jaxrl.config.stored import as_stored, as_trained
 from tests.support.builds import RECALL_YAML
 from tests.support.runs import assert_refused, run_cli
 
@@ -104,9 +107,9 @@ debug: false
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("trainer_type: ppo", "trainer_type: sac", ["line 3", "SAC"]),
-        ("      extrinsic:", "      gail: {demo_path: a}\n      curiosity:\n      extrinsic:", ["GAIL", "curiosity"]),
-        ("time_horizon: 64", "behavioral_cloning: {steps: 1}", ["line 25", "cloning"]),
+        ("trainer_type: ppo", "trainer_type: sac", ["line 3", "SAC", "jaxrl train their.yaml unity.sac_as_ppo=true"]),
+        ("time_horizon: 64", "init_path: a.pt", ["line 25", "PyTorch"]),
+        ("time_horizon: 64", "behavioral_cloning: {steps: 1}", ["behavioral_cloning.demo_path is missing"]),
         ("lambd:", "lambda:", ["line 10", "Did you mean 'lambd'?"]),
         ("time_horizon:", "batch_size:", ["line 25", "under hyperparameters"]),
         ("memory_size: 128", "memory_size: 3", ["line 19", "multiple of 2"]),
@@ -115,3 +118,94 @@ debug: false
 )
 def test_what_cannot_be_followed_is_named(capsys, old, new, named):
     assert_refused(run_cli(capsys, "check", saved(RECALL_YAML.replace(old, new)), "--print-config"), *named)
+
+
+def test_reward_signals_and_cloning_are_each_behaviours_own():
+    Path("a.demo").touch()
+    config = load_config(
+        saved("""
+behaviors:
+  Both:
+    reward_signals:
+      extrinsic: {strength: 2}
+      curiosity: {strength: 0.02, gamma: 0.9, encoding_size: 256}
+      rnd:
+      gail: {strength: 0.5, demo_path: a.demo}
+    behavioral_cloning: {demo_path: a.demo, strength: 0.5}
+    network_settings: {vis_encode_type: resnet, goal_conditioning_type: none}
+  Plain: {trainer_type: poca}
+  Only:
+    reward_signals: {gail: {demo_path: a.demo, gamma: 0.8, use_actions: true}}
+""")
+    )
+    both, plain, only = (config.for_group(name) for name in ("Both", "Plain", "Only"))
+    signals, path = both.signals, str(Path("a.demo").resolve())
+    assert (signals.curiosity.strength, signals.curiosity.gamma, signals.rnd.strength) == (0.01, 0.9, 0.1)
+    assert (signals.gail.strength, signals.gail.use_actions, signals.gail.demos) == (0.25, False, path)
+    assert (signals.cloning.strength, signals.cloning.steps, both.network.cnn) == (0.5, None, "residual")
+    assert not plain.signals.names and plain.signals.world_reward and plain.ppo.pool_rewards
+    assert not both.ppo.pool_rewards and not both.network.goals and plain.network.goals
+    assert (only.signals.names, only.signals.world_reward, only.ppo.gamma) == (["gail"], False, 0.8)
+    assert only.signals.gail.demos == path and "encoding_size" in translation_notes(config)[0]
+
+    of_version_1 = as_stored(load_config({"network": {"hidden": 128}}))
+    resumed = as_trained(config, of_version_1)
+    assert resumed.for_group("Both").network.cnn == "small" and not resumed.for_group("Plain").ppo.pool_rewards
+    assert resumed.unity.float_images == "declared"
+
+
+def test_sections_for_behaviours_that_the_scene_lacks_decide_nothing():
+    text = """
+behaviors:
+  Absent: {max_steps: 9000, hyperparameters: {buffer_size: 64}, self_play: {window: 3}}
+  Big: {max_steps: 1000}
+  Small: {max_steps: 200}
+environment_parameters:
+  wall:
+    curriculum:
+      - {value: 1, completion_criteria: {measure: progress, behavior: Small, threshold: 0.5}}
+      - {value: 2}
+"""
+    config = for_behaviours(load_config(saved(text)), ["Big", "Small"])
+    assert (config.total_steps, config.unity.buffer_size, config.self_play.enabled) == (1200, 10240, False)
+    assert config.env.params["wall"][0].until == {"Small/decisions": 100}
+    assert for_behaviours(load_config("their.yaml", {"total_steps": 7}), ["Big"]).total_steps == 7
+
+
+def test_what_ml_agents_accepts_is_accepted(capsys):
+    config = load_config(saved(RECALL_YAML + "    max_steps: 77\n    keep_checkpoints: 0\n"))
+    assert (
+        config.total_steps == 77 and config.checkpoint.keep > 1000 and "the last one counts" in capsys.readouterr().err
+    )
+
+
+def test_a_file_for_sac_is_refused_with_the_command_that_trains_it_by_ppo(capsys):
+    text = RECALL_YAML.replace("type: ppo", "type: sac").replace("beta: 0.01", "tau: 0.005")
+    result = run_cli(capsys, "train", saved(text), "--run-id", "my run", "--env-args", "-x")
+    command = shlex.split(result.err.splitlines()[-1])
+    assert command == [
+        "jaxrl",
+        "train",
+        "their.yaml",
+        "--run-id",
+        "my run",
+        "unity.sac_as_ppo=true",
+        "--env-args",
+        "-x",
+    ]
+    config = load_config("their.yaml", {"unity.sac_as_ppo": True})
+    assert (config.ppo.minibatch_size, config.network.memory, config.total_steps) == (1024, "lstm", 100_000)
+
+
+@pytest.mark.parametrize(("law", "numbers"), [("integers", (4, 8)), ("integers", (1, 12)), ("geometric", (0.05,))])
+def test_the_fill_allows_for_lives_that_have_not_ended(law, numbers):
+    lengths = getattr(np.random.default_rng(0), law)(*numbers, size=(500, 14))
+    ends = lengths.cumsum(1)
+    unended = 12 - np.where(ends < 12, ends, 0).max(1)
+    true = lengths.sum() / (np.ceil(lengths / 16) * 16).sum()
+    assert padded_fill(lengths[ends < 12].tolist(), unended.tolist(), 16) == pytest.approx(true, abs=0.03)
+
+
+def test_one_life_more_changes_the_fill_little():
+    fills = [padded_fill([8] * ended, [4] * ended + [12] * (32 - ended), 64) for ended in range(33)]
+    assert fills[0] == 1 and fills[-1] == 0.25 and (np.diff(fills) <= 0).all() and np.diff(fills).min() > -0.12

@@ -4,8 +4,8 @@ import pytest
 from gymnasium import spaces
 
 import jaxrl
-from jaxrl.commands.evaluate import score
 from jaxrl.config.load import load_config
+from jaxrl.deploy.evaluator import Evaluator
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.rollout.players import random_players
 
@@ -29,7 +29,8 @@ class ShortOrLong(jaxrl.SlotEnv):
 def test_short_episodes_are_not_favoured(by_lives, wanted):
     config = load_config({"env": {"num_envs": 500}})
     worlds = JaxWorlds(ShortOrLong(), config)
-    result = score(worlds, random_players, 0, wanted, by_lives)
+    evaluator, arguments = Evaluator(worlds), (random_players, 0, wanted)
+    result = (next(evaluator.lives(*arguments)) if by_lives else evaluator.episodes(*arguments)).result()
     assert result["lives"] == wanted and result["capped"] == 0
     assert by_lives or result["episodes"] == wanted
     assert result["life_return"] == pytest.approx(0.5, abs=0.05)

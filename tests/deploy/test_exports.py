@@ -39,7 +39,7 @@ ACTIONS = {
     "box": spaces.Box(np.array([[0, -np.inf]], np.float32), np.array([[10, 0.5]], np.float32)),
     "integer_box": spaces.Box(0, 9, (2,), np.int32),
 }
-MEMORIES = ("lstm", "gru", "mingru", "none")
+MEMORIES = ("lstm", "gru", "mingru", "traces", "none")
 EVERYTHING = spaces.Dict(OBSERVATIONS), spaces.Dict(ACTIONS)
 
 
@@ -55,6 +55,7 @@ def assert_exports_match(model, weights):
         {"memory": "lstm", "critic": "separate"},
         {"memory": "gru", "layers": 0},
         {"memory": "mingru", "memory_units": 5, "memory_layers": 3},
+        {"memory": "traces", "memory_units": 5},
         {"memory": "none", "layers": 2, "normalize_observations": False},
     ],
     ids=MEMORIES,

@@ -95,8 +95,10 @@ def test_the_timeline_tells_deciding_waiting_death_and_truncation_apart():
 
 def test_the_table_has_a_column_for_each_group():
     result = {"capped": 0, "lives": 5, "score": 0.5, "score_stderr": 0.123, "a/b/lives": 2, "a/b/score": None}
+    result |= {"score_low": 0.25, "score_high": 0.75}
     rows = [line.split() for line in evaluation_table(result).splitlines()]
-    assert rows[:3] == [["all", "a/b"], ["lives", "5", "2"], ["score", "0.50", "±", "0.12", "-"]]
+    assert rows[:2] == [["all", "a/b", "95%", "interval"], ["lives", "5", "2"]]
+    assert rows[2] == ["score", "0.50", "±", "0.12", "-", "0.25", "to", "0.75"]
 
 
 def test_seeds_that_end_a_little_apart_draw_no_spike():

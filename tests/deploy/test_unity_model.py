@@ -8,7 +8,7 @@ from gymnasium import spaces
 from jaxrl import ConfigError
 from jaxrl.deploy.exports import onnx_policy, onnx_unity
 from jaxrl.deploy.exports.verify import largest_difference
-from jaxrl.slots.spaces import PaddedEntities
+from jaxrl.slots.spaces import Goal, PaddedEntities
 from tests.support.policies import policy
 
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
@@ -17,7 +17,7 @@ SENSORS = spaces.Tuple([PaddedEntities(-np.inf, np.inf, (5, 3)), spaces.Box(0, 2
 # Those of the stock trainer's own files, and then those in the operator tables of both Barracuda and Sentis.
 OPERATORS = """
 Add ArgMax Cast Clip Concat Conv Div Exp Identity Log MatMul Mul Multinomial RandomNormalLike ReduceSum Reshape
-Sigmoid Slice Sub Transpose   Abs Greater ReduceMax Relu Tanh
+Sigmoid Slice Sub Transpose   Abs Greater ReduceMax Relu Tanh Unsqueeze
 """
 
 
@@ -70,3 +70,34 @@ def test_actions_are_drawn_as_the_trainer_draws_them():
 def test_spaces_that_unity_lacks_are_refused(seen, done):
     with pytest.raises(ConfigError, match="cannot be a Unity model"):
         onnx_unity.to_bytes(*policy(seen, done))
+
+
+@pytest.mark.parametrize("cnn", ["wide", "residual", "fine", "none"])
+def test_every_cnn_and_a_goal_reach_the_file(cnn):
+    model, weights = policy(spaces.Tuple([spaces.Box(0, 1, (14, 13, 2)), Goal(0, 1, (2,))]), BRANCHES, cnn=cnn)
+    run = onnx_unity.runner(onnx_unity.to_bytes(model, weights), model)
+    assert largest_difference(model, weights, run, ticks=3, absent=["log_probs", "mean", "std"]) < 1e-4
+    assert "film" in weights.params["tower"]["encoder"]
+
+
+def test_the_file_for_barracuda_takes_lists_in_its_order_and_hides_no_layout():
+    model, weights = policy(SENSORS, STEERING, memory="none")
+    rng, files = np.random.default_rng(0), [onnx_unity.to_bytes(model, weights, old) for old in (False, True)]
+    inputs = {f"obs_{n}": rng.random(shape, np.float32) for n, shape in enumerate([(1, 5, 3), (1, 3, 9, 12), (1, 4)])}
+    by_columns = inputs | {"obs_0": inputs["obs_0"].ravel().reshape((5, 3), order="F")[None]}
+    new, old = (onnx_policy.runner(file)(fed) for file, fed in zip(files, (inputs, by_columns), strict=True))
+    np.testing.assert_allclose(old["deterministic_continuous_actions"], new["deterministic_continuous_actions"], 1e-5)
+    nodes = onnx.load_from_string(files[1]).graph.node
+    assert {len(node.attribute[0].ints) for node in nodes if node.op_type == "Transpose"} == {3}
+
+
+@pytest.mark.parametrize(("shape", "encoder"), [((1, 5, 3), "mlp"), ((1, 9, 9), "cnn"), ((6, 7), "cnn")])
+def test_no_reshape_makes_a_single_plane_which_barracuda_takes_for_a_change_of_layout(shape, encoder):
+    model, weights = policy(spaces.Box(0, 1, shape), STEERING, memory="none", encoders={"obs": encoder})
+    data = onnx_unity.to_bytes(model, weights, for_barracuda=True)
+    graph = onnx.load_from_string(data).graph
+    constants = {own.name: onnx.numpy_helper.to_array(own) for own in graph.initializer}
+    targets = [constants[node.input[1]] for node in graph.node if node.op_type == "Reshape"]
+    assert not any(len(target) == 4 and target[1] == 1 for target in targets)
+    run = onnx_unity.runner(data, model, for_barracuda=True)
+    assert largest_difference(model, weights, run, ticks=3, absent=["log_probs", "mean", "std"]) < 1e-4

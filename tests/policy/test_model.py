@@ -37,7 +37,7 @@ def noisy(tree, seed):
     return jax.tree.map(like, tree)
 
 
-@pytest.mark.parametrize(("memory", "layers"), [("lstm", 2), ("gru", 0), ("mingru", 1), ("none", 0)])
+@pytest.mark.parametrize(("memory", "layers"), [("lstm", 2), ("gru", 0), ("mingru", 1), ("traces", 1), ("none", 0)])
 def test_rows_equal_single_steps(memory, layers):
     model = Model(GROUP, NetworkConfig(hidden=4, layers=layers, memory=memory, critic="world_state"))
     weights = jax.jit(model.init)(jax.random.key(0))

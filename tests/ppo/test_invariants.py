@@ -136,7 +136,7 @@ def first_minibatch(trainer):
         returns = all_returns(trajectory, episodes.carry, trainer.setup.hypers(0))[0]["agent"]
         rows = pack(returns.ready, returns.decided, returns.ended, 4)
         index = rows.index.T
-        decision = take_decisions(episodes.carry.open["agent"].decision, trajectory.groups["agent"].decision, index)
+        decision = take_decisions(episodes.carry.open["agent"].decision, trajectory.groups["agent"], index)
         target = returns.target.reshape(-1, 2)[index]
         batch = Batch(decision, returns.advantage.ravel()[index], target, rows.valid.T, rows.reload.T)
         weights = state.weights["agent"]

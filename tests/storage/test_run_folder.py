@@ -77,7 +77,8 @@ def test_a_checkpoint_is_four_files_that_open_anywhere(finished_run):
     copy = shutil.copytree(saved_in(finished_run.dir)[-2], Path("the good one"))
     assert len(list(copy.rglob("*"))) == 4
     assert json.loads((copy / "meta.json").read_text())["versions"]["jax"] == jax.__version__
-    assert jaxrl.evaluate(copy, episodes=2) == jaxrl.evaluate(saved_in(finished_run.dir)[-2], episodes=2)
+    original = jaxrl.evaluate(saved_in(finished_run.dir)[-2], episodes=2)
+    assert jaxrl.evaluate(copy, episodes=2) == original | {"checkpoint": str(Path(copy).absolute())}
     run = jaxrl.train(run_dir=copy, resume=True)
     assert run.dir.name == "walk-1" and len(list(copy.rglob("*"))) == 4
     assert without_clocks(run.metrics) == without_clocks(finished_run.metrics[-2:])
@@ -93,7 +94,7 @@ def test_a_config_that_is_missing_or_cut_anywhere_is_made_up_for(run_copy, capsy
     result = run_cli(capsys, "train", "--run-dir", run_copy, "--resume")
     assert result.status == 0 and "config.yaml is missing" in result.err and path.read_bytes() == whole
     for end in range(whole.index(b"env:") + 1, whole.index(b"unity:"), 41):
-        path.write_bytes(whole.replace(b"seed: 0", b"seed: 5")[:end])
+        path.write_bytes(whole.replace(b"seed: 0", b"seed: 5", 1)[:end])
         assert to_data(stored_config(run_copy)) == config | {"seed": 5}
 
 

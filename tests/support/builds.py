@@ -36,6 +36,16 @@ behaviors:
     time_horizon: 64
     summary_freq: 10000
 """
+BALANCE_YAML = RECALL_YAML.replace("Recall", "Balance")
+DUEL_YAML = """\
+behaviors:
+  Fighter:
+    trainer_type: poca
+    hyperparameters: {batch_size: 256, buffer_size: 2048, learning_rate: 0.001, learning_rate_schedule: constant}
+    network_settings: {hidden_units: 64}
+    max_steps: 100000
+    self_play: {save_steps: 4000, team_change: 12000, swap_steps: 1000, window: 4}
+"""
 
 
 def build(*arguments, name="My Game"):
@@ -61,7 +71,11 @@ def free_port():
 
 
 def decisions_to_learn(ledger, share=0.9, window=500):
-    """When that share of the last answers in the recall scene was first right."""
-    right = [own for _, own in ledger["answers"]]
-    ends = (end for end in range(window, len(right), 10) if sum(right[end - window : end]) >= share * window)
-    return next((ledger["answers"][end][0] for end in ends), None)
+    """When that share of the last answers was first right. With teams it is one team's, as the other may be frozen."""
+    reached = []
+    for team in {tuple(answer[2:]) for answer in ledger["answers"]}:
+        times, right = zip(*(answer[:2] for answer in ledger["answers"] if tuple(answer[2:]) == team), strict=True)
+        reached += [
+            times[end] for end in range(window, len(right), 10) if sum(right[end - window : end]) >= share * window
+        ]
+    return min(reached, default=None)

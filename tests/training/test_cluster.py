@@ -91,12 +91,20 @@ def test_a_signal_to_one_saves_the_jax_worlds_of_both(capsys):
 
 
 @pytest.mark.long
-def test_capacity_grows_in_step():
-    with pair(*words(SMALL), "env.id=tests.support.host:Ledger", "env.num_envs=3", "total_steps=600") as processes:
+def test_capacity_grows_in_step_and_the_first_evaluates():
+    keys = [
+        "env.id=tests.support.host:Ledger",
+        "env.num_envs=3",
+        "total_steps=600",
+        "eval.every=300",
+        "eval.episodes=2",
+    ]
+    with pair(*words(SMALL), *keys, "env.max_episode_ticks=50") as processes:
         ends = endings(processes)
     assert [status for *_, status in ends] == [0, 0], ends
     last = strict_lines("run")[-1]
     assert last["env_steps"] == last["update"] * 3 * 13 and last["decisions"] > 2 * last["env_steps"]
+    assert last["eval/episodes"] == 2
 
 
 WORLD = """

@@ -44,7 +44,7 @@ def test_sixty_worlds_of_66_or_67_ticks_train_stop_resume_and_evaluate():
         m["gradient_steps"] for m in after[-2:]
     )
     result = jaxrl.evaluate("run", episodes=4, **{"env.kwargs.fail": None, "env.num_envs": 2})
-    assert result["episode_return"] == 66.5 and result["episodes"] == 4
+    assert result["episode_return"] == 66 and result["episodes"] == 4  # each is a first episode, from a seed of its own
 
 
 class Doubler(nnx.Module):

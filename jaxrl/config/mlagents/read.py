@@ -1,6 +1,8 @@
 """Recognising a trainer config, and refusing by name what it asks for and jaxrl does not have."""
 
-from collections.abc import Iterator, Mapping
+import copy
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -15,21 +17,21 @@ from jaxrl.errors import ConfigError, suggest
 
 Origins = Mapping[KeyPath, str]
 _FLAT_KEYS = {"trainer", "batch_size", "buffer_size", "max_steps", "hidden_units", "use_recurrent"}
-_WITHOUT = "Remove it to train without."
-_UNSUPPORTED = {
-    ("reward_signals", "curiosity"): f"curiosity is not supported. {_WITHOUT}",
-    ("reward_signals", "gail"): f"GAIL is not supported. {_WITHOUT}",
-    ("reward_signals", "rnd"): f"RND is not supported. {_WITHOUT}",
-    ("behavioral_cloning",): f"behavioural cloning is not supported. {_WITHOUT}",
-    ("init_path",): "PyTorch checkpoints are not supported. --initialize-from takes a run of jaxrl.",
-}
+AS_PPO = "unity.sac_as_ppo=true"
+_NO_PYTORCH = "PyTorch checkpoints are not supported. --initialize-from takes a run of jaxrl."
+_NO_SAC = (
+    "jaxrl has no SAC. This trains the same network and rewards by PPO, with ML-Agents' default hyperparameters. "
+    "PPO may need a larger max_steps."
+)
 _HOMES: dict[str, type[BaseModel]] = {
     "under a behaviour": schema.Behavior,
     "under hyperparameters": schema.Hyperparameters,
     "under network_settings": schema.Network,
     "under network_settings.memory": schema.Memory,
     "under reward_signals": schema.RewardSignals,
-    "under reward_signals.extrinsic": schema.Extrinsic,
+    "under reward_signals.extrinsic": schema.RewardSignal,
+    "under reward_signals.gail": schema.Gail,
+    "under behavioral_cloning": schema.Cloning,
     "under self_play": schema.SelfPlay,
     "under env_settings": schema.EnvSettings,
     "under engine_settings": schema.EngineSettings,
@@ -42,25 +44,46 @@ _HOMES: dict[str, type[BaseModel]] = {
 }
 
 
-def read_mlagents(data: Mapping[str, Any], origins: Origins) -> MLAgentsConfig | None:
+class AsksForSAC(ConfigError):
+    """Its last line is a command."""
+
+
+def read_mlagents(data: Mapping[str, Any], origins: Origins, source: object, sac_as_ppo: bool) -> MLAgentsConfig | None:
     """None if `data` is a config of jaxrl's own."""
     if not data.keys() & MLAgentsConfig.model_fields.keys() - {"debug"}:
         _refuse_flat_format(data, origins)
         return None
+    data = copy.deepcopy(dict(data))
     defaults, behaviours = data.get("default_settings"), data.get("behaviors")
     trainers: dict[KeyPath, Any] = {("default_settings",): defaults}
     if isinstance(behaviours, Mapping):
         trainers |= {("behaviors", str(name)): behaviour for name, behaviour in behaviours.items()}
-    if refusals := [line for path, behaviour in trainers.items() for line in _refusals(behaviour, path, origins)]:
-        raise ConfigError("\n".join(refusals))
+    trainers = {path: trainer for path, trainer in trainers.items() if isinstance(trainer, dict)}
+    usual = trainers.get(("default_settings",), {}).get("trainer_type")
+    for path, trainer in trainers.items():
+        if trainer.get("init_path") is not None:
+            raise ConfigError(f"{_place(path, 'init_path', origins)} {_NO_PYTORCH}")
+        if str(trainer.get("trainer_type", usual)).lower() == "sac":
+            if not sac_as_ppo:
+                command = f"jaxrl train {shlex.quote(str(source)) if origins else 'CONFIG'} {AS_PPO}"
+                raise AsksForSAC(f"{_place(path, 'trainer_type', origins)} {_NO_SAC}\n  {command}")
+            trainer.update(trainer_type="ppo", hyperparameters={})
     try:
-        read = MLAgentsConfig.model_validate(data)  # first as it is written, so that each mistake has its own line
-        if defaults and behaviours:
-            filled = {name: merged(defaults, behaviour or {}) for name, behaviour in behaviours.items()}
-            read = MLAgentsConfig.model_validate({**data, "behaviors": filled})
+        if defaults and behaviours and isinstance(defaults, dict) and isinstance(behaviours, dict):
+            MLAgentsConfig.model_validate(data | {"behaviors": {}})  # first, so that each mistake has its own line
+            data["behaviors"] = {name: _filled(defaults, behaviour) for name, behaviour in behaviours.items()}
+        return MLAgentsConfig.model_validate(data)
     except ValidationError as error:
         raise explained(error, (), origins, _suggest_key) from None
-    return read
+
+
+def _filled(defaults: dict[str, Any], behaviour: Any) -> Any:
+    defaults = defaults | {"reward_signals": defaults.get("reward_signals") or {"extrinsic": {}}}
+    return merged(defaults, behaviour or {}) if isinstance(behaviour, Mapping | None) else behaviour
+
+
+def _place(path: KeyPath, key: str, origins: Origins) -> str:
+    return f"{where((*path, key), origins)}{'.'.join((*path, key))}:"
 
 
 def _refuse_flat_format(data: Mapping[str, Any], origins: Origins) -> None:
@@ -70,23 +93,6 @@ def _refuse_flat_format(data: Mapping[str, Any], origins: Origins) -> None:
                 f"{where((str(name),), origins)}this is the old flat format of ML-Agents, from before `behaviors:`. "
                 "Convert it with: python -m mlagents.trainers.upgrade_config OLD.yaml NEW.yaml"
             )
-
-
-def _refusals(trainer: Any, path: KeyPath, origins: Origins) -> Iterator[str]:
-    found = {keys: reason for keys, reason in _UNSUPPORTED.items() if _is_given(trainer, keys)}
-    if _is_given(trainer, ("trainer_type",)) and str(trainer["trainer_type"]).lower() == "sac":
-        found = {("trainer_type",): "SAC is not supported. jaxrl trains ppo and poca."} | found
-    for keys, reason in found.items():
-        yield f"{where((*path, *keys), origins)}{'.'.join((*path, *keys))}: {reason}"
-
-
-def _is_given(data: Any, keys: KeyPath) -> bool:
-    """A reward signal's bare key asks for it with its defaults."""
-    for key in keys:
-        if not isinstance(data, Mapping) or key not in data:
-            return False
-        data = data[key]
-    return data is not None or keys[0] == "reward_signals"
 
 
 def _suggest_key(path: KeyPath) -> str:

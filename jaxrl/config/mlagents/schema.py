@@ -42,22 +42,50 @@ class Network(Section):
     hidden_units: Count = 128
     num_layers: Whole = 2
     memory: Memory | None = None
-    vis_encode_type: Unused = None
-    goal_conditioning_type: Unused = None
+    vis_encode_type: Annotated[Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"], Word] = "simple"
+    goal_conditioning_type: Annotated[Literal["hyper", "none"], Word] = "hyper"
     deterministic: Unused = None
 
 
-class Extrinsic(Section):
+class RewardSignal(Section):
     gamma: Fraction = 0.99
-    strength: Unused = None
+    strength: NonNegative = 1
     network_settings: Unused = None
+    encoding_size: Unused = None
+
+
+class Exploration(RewardSignal):
+    learning_rate: Unused = None
+
+
+class Gail(RewardSignal):
+    demo_path: Text
+    learning_rate: Positive = 3e-4
+    use_actions: bool = False
+    use_vail: Unused = None
 
 
 class RewardSignals(Section):
-    extrinsic: Extrinsic = Extrinsic()
-    curiosity: Unsupported = None
-    gail: Unsupported = None
-    rnd: Unsupported = None
+    extrinsic: RewardSignal | None = None
+    curiosity: Exploration | None = None
+    gail: Gail | None = None
+    rnd: Exploration | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_keys(cls, value: Any) -> Any:
+        """One asks for that signal with its defaults. With no key at all, the world's reward is learnt from."""
+        value = value or {"extrinsic": {}}
+        return {key: {} if item is None else item for key, item in value.items()} if isinstance(value, dict) else value
+
+
+class Cloning(Section):
+    demo_path: Text
+    strength: NonNegative = 1
+    steps: Whole = 0
+    samples_per_update: Unused = None
+    num_epoch: Unused = None
+    batch_size: Unused = None
 
 
 class SelfPlay(Section):
@@ -75,16 +103,16 @@ class Behavior(Section):
     network_settings: Network = Network()
     reward_signals: RewardSignals = RewardSignals()
     max_steps: Count = 500_000
-    keep_checkpoints: Count = 5
+    keep_checkpoints: int = 5
+    checkpoint_interval: Count = 500_000
+    even_checkpoints: bool = False
     self_play: SelfPlay | None = None
+    behavioral_cloning: Cloning | None = None
     time_horizon: Unused = None
     summary_freq: Unused = None
-    checkpoint_interval: Unused = None
-    even_checkpoints: Unused = None
     threaded: Unused = None
     framework: Unused = None
     init_path: Unsupported = None
-    behavioral_cloning: Unsupported = None
 
 
 class SamplerParameters(Section):
@@ -194,3 +222,7 @@ class MLAgentsConfig(Section):
     checkpoint_settings: CheckpointSettings = CheckpointSettings()
     torch_settings: TorchSettings = TorchSettings()
     debug: Unused = None
+
+    def trainer_of(self, behaviour: str) -> Behavior:
+        """One that the config does not name gets `default_settings`, or else the first behaviour's."""
+        return self.behaviors.get(behaviour) or self.default_settings or next(iter(self.behaviors.values()), Behavior())

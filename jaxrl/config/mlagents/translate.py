@@ -1,10 +1,11 @@
 """From a trainer config to jaxrl's own keys. docs/unity.md has the table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jaxrl.config.mlagents import schema
 from jaxrl.config.mlagents.schema import UNUSED, MLAgentsConfig
+from jaxrl.config.mlagents.signals import discount, signal_notes, translate_signals
 from jaxrl.config.section import Section
 from jaxrl.config.unity import EDITOR, UNITY
 from jaxrl.config.yaml_text import KeyPath
@@ -14,41 +15,46 @@ _ROW_FACTOR = 4  # ML-Agents' sequences begin with a life. Rows begin anywhere, 
 _FINAL_EPSILON = 0.1
 _INITIAL_STD = 1 / 3  # ML-Agents' actions have a deviation of 1, and are divided by 3
 _ADAM_EPSILON = 1e-8  # PyTorch's
-_NO_LIMIT = 10**6
+NO_LIMIT = 10**6
+_CNNS = {"simple": "small", "nature_cnn": "wide", "resnet": "residual", "match3": "fine", "fully_connected": "none"}
 
 
-def translate(given: MLAgentsConfig) -> Keys:
-    """Behaviours that the config does not name get `default_settings`, or else the first behaviour's."""
-    trainers, env = _trainers(given), given.env_settings
-    shared = _learning(given.default_settings or trainers[0])
+def translate(given: MLAgentsConfig, present: Collection[str] = ()) -> Keys:
+    """For a scene with the behaviours `present`, or before that is known, with those that the config names."""
+    by_name = {name: given.trainer_of(name) for name in present or given.behaviors or [""]}
+    trainers, env, shared = list(by_name.values()), given.env_settings, _learning(given.trainer_of(""))
     parameters = given.parameter_randomization | given.environment_parameters
     criteria = [lesson.completion_criteria for parameter in parameters.values() for lesson in parameter.curriculum]
+    budgets = {name: trainer.max_steps for name, trainer in by_name.items()}
     start = given.checkpoint_settings.initialize_from
-    return shared | {
-        "seed": max(env.seed, 0),
-        "total_steps": sum(trainer.max_steps for trainer in trainers),
-        "init_from": start and str(given.checkpoint_settings.folder(start)),
-        "env": {
-            "id": UNITY + env.env_path if env.env_path else EDITOR,
-            "num_envs": env.num_envs,
-            "max_restarts": env.max_lifetime_restarts if env.max_lifetime_restarts >= 0 else _NO_LIMIT,
-            "params": {name: list(map(_lesson, parameter.curriculum)) for name, parameter in parameters.items()},
-        },
-        "groups": {name: _differences(_learning(trainer), shared) for name, trainer in given.behaviors.items()},
-        "self_play": next((_self_play(trainer.self_play) for trainer in trainers if trainer.self_play), False),
-        "signals": {"auto": False},
-        "checkpoint": {"keep": max(trainer.keep_checkpoints for trainer in trainers)},
-        "unity": {
-            "buffer_size": min(trainer.hyperparameters.buffer_size for trainer in trainers),
-            "padded_to": min(_padded_to(trainer) for trainer in trainers) or None,
-            "args": env.env_args,
-            "base_port": env.base_port,
-            "num_areas": env.num_areas,
-            "timeout": env.timeout_wait,
-            "reset_on_lesson": any(criterion and criterion.require_reset for criterion in criteria),
-            **given.engine_settings.model_dump(exclude={"no_graphics_monitor"}),
-        },
-    }
+    return (
+        shared
+        | ({"seed": env.seed} if env.seed >= 0 else {})
+        | {
+            "total_steps": sum(budgets.values()),
+            "init_from": start and str(given.checkpoint_settings.folder(start)),
+            "env": {
+                "id": UNITY + env.env_path if env.env_path else EDITOR,
+                "num_envs": env.num_envs,
+                "max_restarts": env.max_lifetime_restarts if env.max_lifetime_restarts >= 0 else NO_LIMIT,
+                "params": {name: [_lesson(one, budgets) for one in own.curriculum] for name, own in parameters.items()},
+            },
+            "groups": {name: _differences(_learning(trainer), shared) for name, trainer in given.behaviors.items()},
+            "self_play": next((_self_play(trainer.self_play) for trainer in trainers if trainer.self_play), False),
+            "checkpoint": {"keep": max(map(_kept, trainers))},
+            "unity": {
+                "buffer_size": min(trainer.hyperparameters.buffer_size for trainer in trainers),
+                "padded_to": min(_padded_to(trainer) for trainer in trainers) or None,
+                "model_every": min(map(_between_models, trainers)),
+                "args": env.env_args,
+                "base_port": env.base_port,
+                "num_areas": env.num_areas,
+                "timeout": env.timeout_wait,
+                "reset_on_lesson": any(criterion and criterion.require_reset for criterion in criteria),
+                **given.engine_settings.model_dump(exclude={"no_graphics_monitor"}),
+            },
+        }
+    )
 
 
 def translate_origins(origins: Mapping[KeyPath, str]) -> dict[KeyPath, str]:
@@ -69,20 +75,25 @@ def translate_origins(origins: Mapping[KeyPath, str]) -> dict[KeyPath, str]:
 
 def notes(given: MLAgentsConfig) -> list[str]:
     """What the translation does not carry over exactly."""
-    trainers, lines = _trainers(given), []
+    trainers, lines = [given.trainer_of(name) for name in given.behaviors or [""]], []
     if unused := list(dict.fromkeys(_unused(given))):
         lines.append(f"These keys have no effect in jaxrl: {', '.join(unused)}.")
     if len(trainers) > 1:
-        lines.append("All behaviours train until their decisions add up to the sum of their max_steps.")
+        lines.append("The scene's behaviours train until their decisions add up to the sum of their max_steps.")
     if len({trainer.hyperparameters.buffer_size for trainer in trainers}) > 1:
         lines.append("All behaviours are updated together, by the smallest buffer_size.")
     if len({str(trainer.self_play and _self_play(trainer.self_play)) for trainer in trainers}) > 1:
-        lines.append("The first self_play section applies to all behaviours.")
-    return lines
+        lines.append("The first self_play section among the scene's behaviours applies to all of them.")
+    return lines + list(dict.fromkeys(line for trainer in trainers for line in signal_notes(trainer)))
 
 
-def _trainers(given: MLAgentsConfig) -> list[schema.Behavior]:
-    return list(given.behaviors.values()) or [given.default_settings or schema.Behavior()]
+def _kept(trainer: schema.Behavior) -> int:
+    return trainer.keep_checkpoints if trainer.keep_checkpoints > 0 else NO_LIMIT
+
+
+def _between_models(trainer: schema.Behavior) -> int:
+    is_even = trainer.even_checkpoints and trainer.keep_checkpoints > 0
+    return max(trainer.max_steps // trainer.keep_checkpoints, 1) if is_even else trainer.checkpoint_interval
 
 
 def _padded_to(trainer: schema.Behavior) -> int:
@@ -101,6 +112,8 @@ def _learning(trainer: schema.Behavior) -> dict[str, Keys]:
             "memory": "lstm" if network.memory else "none",
             "memory_units": network.memory and memory.memory_size // 2,
             "critic": critic,
+            "cnn": _CNNS[network.vis_encode_type],
+            "goals": network.goal_conditioning_type == "hyper",
             "normalize_observations": network.normalize,
             "init": "fan_in",
             "initial_std": _INITIAL_STD,
@@ -111,7 +124,8 @@ def _learning(trainer: schema.Behavior) -> dict[str, Keys]:
             "epochs": hyper.num_epoch,
             "learning_rate": hyper.learning_rate,
             "learning_rate_schedule": hyper.learning_rate_schedule,
-            "gamma": trainer.reward_signals.extrinsic.gamma,
+            "gamma": discount(trainer),
+            "pool_rewards": trainer.trainer_type == "poca",
             "gae_lambda": hyper.lambd,
             "advantage_floor": 0,  # `beta` was chosen for advantages that are always standardised
             "usage_floor": 0,
@@ -123,6 +137,7 @@ def _learning(trainer: schema.Behavior) -> dict[str, Keys]:
             "adam_epsilon": _ADAM_EPSILON,
             "max_grad_norm": None,
         },
+        "signals": translate_signals(trainer),
     }
 
 
@@ -143,7 +158,7 @@ def _self_play(given: schema.SelfPlay) -> Keys:
     }
 
 
-def _lesson(lesson: schema.Lesson) -> Keys:
+def _lesson(lesson: schema.Lesson, budgets: Mapping[str, int]) -> Keys:
     given, criteria = lesson.value.sampler_parameters, lesson.completion_criteria
     samplers: dict[str, Keys] = {
         "constant": {"value": given.value},
@@ -154,8 +169,10 @@ def _lesson(lesson: schema.Lesson) -> Keys:
     keys = samplers[lesson.value.sampler_type]
     if criteria is None:
         return keys
-    measure = "progress" if criteria.measure == "progress" else f"{criteria.behavior}/life_return"
-    return keys | {"until": {measure: criteria.threshold}, "window": max(criteria.min_lesson_length, 1)}
+    until = {"progress" if criteria.measure == "progress" else f"{criteria.behavior}/life_return": criteria.threshold}
+    if criteria.measure == "progress" and criteria.behavior in budgets and len(budgets) > 1:
+        until = {f"{criteria.behavior}/decisions": criteria.threshold * budgets[criteria.behavior]}
+    return keys | {"until": until, "window": max(criteria.min_lesson_length, 1)}
 
 
 def _unused(value: Any) -> Iterator[str]:

@@ -10,10 +10,10 @@ from gymnasium import spaces
 from jaxrl.deploy.exports import onnx_policy
 from jaxrl.deploy.exports.interface import BATCH, MASK, MEMORY_IN, MEMORY_OUT, Tensors
 from jaxrl.deploy.exports.onnx_graph import Graph
-from jaxrl.deploy.exports.onnx_network import actor
+from jaxrl.deploy.exports.onnx_network import actor, channels_last, one_plane
 from jaxrl.deploy.exports.onnx_users import UsersModules
 from jaxrl.errors import ConfigError
-from jaxrl.policy.inputs import BUILT_IN
+from jaxrl.policy.inputs import BUILT_IN, CNN
 from jaxrl.policy.model import Model, Weights
 from jaxrl.slots.actions import ActionLayout
 from jaxrl.slots.spaces import choices_of, shape_of
@@ -22,13 +22,18 @@ _VERSION = 3
 _PIXEL = 255  # Unity's images run from 0 to 1
 
 
-def to_bytes(model: Model, weights: Weights) -> bytes:
+def to_bytes(model: Model, weights: Weights, for_barracuda: bool = False) -> bytes:
+    """Packages before 3.0 run a model with Barracuda."""
     _check(model)
     g, layout, size = Graph(), model.group.actions, model.memory_sizes[0]
-    obs = {name: _sensor(g, f"obs_{index}", space) for index, (name, space) in enumerate(_sensors(model).items())}
+    pictures = [name for name, part in model.inputs.items() if part.form == CNN and part.axes == (0, 1, 2)]
+    obs = {
+        name: _sensor(g, f"obs_{index}", space, name in pictures, for_barracuda)
+        for index, (name, space) in enumerate(_sensors(model).items())
+    }
     mask = g.input("action_masks", (BATCH, layout.mask_width), np.float32) if layout.branches else ""
     memory = g.reshape(g.input("recurrent_in", (BATCH, 1, size), np.float32), -1, size) if size else ""
-    outputs, memory = actor(g, model, weights, obs, memory, UsersModules(g))
+    outputs, memory = actor(g, model, weights, obs, memory, UsersModules(g), pictures)
     g.output("version_number", [float(_VERSION)], (1,))
     g.output("memory_size", [float(size)], (1,))
     if layout.continuous_size:
@@ -42,14 +47,16 @@ def to_bytes(model: Model, weights: Weights) -> bytes:
     return proto.SerializeToString()
 
 
-def runner(data: bytes, model: Model) -> Callable[[Tensors], Tensors]:
+def runner(data: bytes, model: Model, for_barracuda: bool = False) -> Callable[[Tensors], Tensors]:
     """Takes and gives the tensors of `interface`, as far as the file has them."""
     session, layout, size = onnx_policy.runner(data), model.group.actions, model.memory_sizes[0]
 
     def run(inputs: Tensors) -> Tensors:
         count = len(inputs[MEMORY_IN])
         feed = {
-            f"obs_{index}": _as_unity_has_it(inputs.get(name, np.zeros((count, *shape_of(space)))), space)
+            f"obs_{index}": _as_unity_has_it(
+                inputs.get(name, np.zeros((count, *shape_of(space)))), space, for_barracuda
+            )
             for index, (name, space) in enumerate(_sensors(model).items())
         }
         feed |= {"action_masks": inputs[MASK]} if layout.branches else {}
@@ -92,17 +99,22 @@ def _sensors(model: Model) -> dict[str, Any]:
     return dict(model.group.actor_inputs)
 
 
-def _sensor(g: Graph, name: str, space: spaces.Box) -> str:
+def _sensor(g: Graph, name: str, space: spaces.Box, is_picture: bool, for_barracuda: bool) -> str:
     """The trainer has images with their channels last, and the file has them first."""
-    if len(shape := space.shape) == 3:
-        x = g.op("Transpose", g.input(name, (BATCH, shape[2], *shape[:2]), np.float32), perm=[0, 2, 3, 1])
-    else:
-        x = g.input(name, (BATCH, *shape), np.float32)
+    shape = space.shape
+    x = g.input(name, (BATCH, shape[2], *shape[:2]) if len(shape) == 3 else (BATCH, *shape), np.float32)
+    if len(shape) == 3 and not is_picture:
+        x = channels_last(g, x, shape)
+        x = one_plane(g, x) if shape[0] == 1 else g.reshape(x, -1, *shape)
+    if len(shape) == 2 and for_barracuda:
+        x = g.reshape(g.op("Transpose", x, perm=[0, 2, 1]), -1, *shape)
     return g.op("Mul", x, float(_PIXEL)) if space.dtype == np.uint8 else x
 
 
-def _as_unity_has_it(values: np.ndarray, space: spaces.Box) -> np.ndarray:
+def _as_unity_has_it(values: np.ndarray, space: spaces.Box, for_barracuda: bool) -> np.ndarray:
     values = values.astype(np.float32) / (_PIXEL if space.dtype == np.uint8 else 1)
+    if len(space.shape) == 2 and for_barracuda:  # the rows are written end to end, into a tensor held by columns
+        return values.reshape(len(values), *space.shape[::-1]).swapaxes(1, 2)
     return np.moveaxis(values, -1, 1) if len(space.shape) == 3 else values
 
 

@@ -19,6 +19,7 @@ class LastInfo(NamedTuple):
     group: str = ""
     slot: int = 0
     team: int = 0
+    agent: str = ""
     time: int = 0  # in the rollout
 
 

@@ -38,7 +38,7 @@ def usable_spaces(world: World, agent: Agent) -> Spaces:
     for name, space in (("observation_space", observation), ("action_space", action)):
         if not isinstance(space, gymnasium.Space):
             raise ContractError(f"{name} of {agent!r} must be a gymnasium space, not a {type(space).__name__}.")
-    return _without_mask_and_text(observation), action
+    return without_mask_and_text(observation), action
 
 
 def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:
@@ -131,12 +131,12 @@ def _first_agents(probe: World, seed: int) -> list[Agent]:
     raise ContractError(f"No agent appeared in {_EMPTY_TICKS} ticks, and the environment has no possible_agents.")
 
 
-def _without_mask_and_text(space: gymnasium.Space, top: bool = True) -> gymnasium.Space:
+def without_mask_and_text(space: gymnasium.Space, top: bool = True) -> gymnasium.Space:
     """A mask is not an input, and the policy reads no text, such as MiniGrid's mission."""
     if not isinstance(space, spaces.Dict):
         return space
     kept = {
-        key: _without_mask_and_text(part, top=False)
+        key: without_mask_and_text(part, top=False)
         for key, part in space.spaces.items()
         if not (top and key == MASK_KEY) and not (part.dtype is not None and part.dtype.kind == "U")
     }

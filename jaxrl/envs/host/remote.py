@@ -46,9 +46,9 @@ class Remote:
         self.owed.append(lane)
         self._send(bytes([lane]))
 
-    def reset(self, lane: int, stream: list[int]) -> None:
+    def reset(self, lane: int, stream: list[int], cases: list[int] | None = None) -> None:
         self.owed.append(lane)
-        self._send(cloudpickle.dumps(("reset", lane, stream)))
+        self._send(cloudpickle.dumps(("reset", lane, stream, cases)))
 
     def bind(self, spec: Any, block_name: str) -> None:
         self.need = None

@@ -1,20 +1,21 @@
 """Stepping some of the worlds, in the trainer's process or in a worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.global_luck import seed_globals
 from jaxrl.envs.host.exchange import Exchange
 from jaxrl.envs.host.source import Source, TickReport
 from jaxrl.envs.host.table import Host, SlotTable
 from jaxrl.errors import users_code
+from jaxrl.runtime.global_luck import seed_globals, seed_quickly
 from jaxrl.slots.faults import BLOCKED
 from jaxrl.slots.single import bounds_of, breaches
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 
+_ODD = 0x9E3779B1
 _OUTSIDE = "{field} has values outside the bounds of its Box. They are used as they are."
 
 
@@ -45,15 +46,22 @@ class Runner:
         ]
         self._passing = jax.tree.leaves((passing, tick.outcomes, tick.world))  # what holds for one tick only
 
-    def reset(self, lane: int, stream: Sequence[int]) -> None:
-        """Start the lane's worlds. Each one's seed depends on `stream` and its number, and not on who runs it."""
+    def reset(self, lane: int, stream: Sequence[int], cases: Sequence[int] | None = None) -> None:
+        """Start the lane's worlds. Each one's seed depends on `stream` and its number, and not on who runs it.
+
+        With `cases` it depends on the world's case instead, which is all that it plays.
+        """
         for array in jax.tree.leaves(self._exchange.tick):
             array[self._rows(lane)] = 0
         with users_code():
             for index, number in zip(self._local[lane], self._shares[lane], strict=True):
-                seed = np.random.SeedSequence([*stream, number]).generate_state(1)[0]
-                seed_globals(int(seed))
-                self.tables[index].reset(int(seed >> 1))
+                table, case = self.tables[index], number if cases is None else cases[number]
+                table.clear()
+                if case >= 0:
+                    seed = int(np.random.SeedSequence([*stream, case]).generate_state(1)[0])
+                    seed_globals(seed)
+                    table.case_seed = None if cases is None else seed
+                    table.reset(seed >> 1)
         self._check(lane)
 
     def set_lessons(self, lessons: Sequence[int]) -> None:
@@ -65,7 +73,7 @@ class Runner:
         playing = [index for index in self._local[lane] if not self.tables[index].rest]
         actions = [self.tables[index].actions() for index in playing]
         with users_code():
-            self.record(lane, zip(playing, self._source.step(playing, actions), strict=True))
+            self.record(lane, zip(self._seeding(playing), self._source.step(playing, actions), strict=True))
 
     def record(self, lane: int, reports: Iterable[tuple[int, TickReport]]) -> None:
         """One tick, from reports by table. In a world without one, everyone waits."""
@@ -77,6 +85,13 @@ class Runner:
         for index, report in reports:
             self.tables[index].advance(report)
         self._check(lane)
+
+    def _seeding(self, indices: list[int]) -> Iterator[int]:
+        """Worlds share `random` and `np.random`, so a case's draws from those would depend on what the others did."""
+        for index in indices:
+            if (seed := self.tables[index].case_seed) is not None:
+                seed_quickly(seed + _ODD * (self.tables[index].ticks + 1))
+            yield index
 
     def _rows(self, lane: int) -> slice:
         return slice(self._shares[lane].start, self._shares[lane].stop)

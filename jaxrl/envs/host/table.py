@@ -15,7 +15,7 @@ from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.optional_methods import ParamsHook, world_state
 from jaxrl.envs.host.precision import PrecisionWatch
 from jaxrl.envs.host.source import Agent, TickReport, World
-from jaxrl.envs.naming import group_of, pattern_group, team_of
+from jaxrl.envs.naming import agent_text, group_of, pattern_group, team_of
 from jaxrl.envs.stagger import rest_after
 from jaxrl.errors import ContractError
 from jaxrl.slots.actions import Index
@@ -23,6 +23,7 @@ from jaxrl.slots.faults import BAD_RESULT, NOT_FINITE
 from jaxrl.slots.single import check_parts, read_parts
 from jaxrl.slots.spec import WORLD_STATE, WorldSpec
 
+_FOR_EVER = -1
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 _VANISHED = (
     "An agent left `agents` with neither its termination nor its truncation set. Such lives are truncated at "
@@ -61,7 +62,9 @@ class SlotTable:
         self.living: dict[Agent, Place] = {}
         self.ticks = self._previous_ticks = 0
         self.rest = 0  # ticks until its next episode begins
+        self.case_seed: int | None = None  # if its episode is one of a test set, and its last
         self.params = ParamsHook(world, config)
+        self._names_lives = config.is_only_played
         self._results: dict[int, float] = {}  # by team, as declared so far in this episode
         self._acting: list[tuple[Agent, Place]] = []
         self._groups: dict[str, SlotAllocator] = {}
@@ -76,6 +79,12 @@ class SlotTable:
 
     def actions(self) -> dict[Agent, Any]:
         return {agent: slots.group.actions.pick(slots.actions, slot, Index) for agent, (slots, slot, _) in self._acting}
+
+    def clear(self) -> None:
+        """It stands empty until `reset`. The caller clears its row."""
+        for slots, slot, _ in self.living.values():
+            slots.release(slot)
+        self.living, self._acting, self.rest = {}, [], _FOR_EVER
 
     def reset(self, seed: int | None) -> None:
         self.ticks, self.rest, self._results = 0, 0, {}
@@ -121,8 +130,10 @@ class SlotTable:
 
     def _rest_or_reset(self) -> None:
         ppo, self._acting = self._config.ppo, []
+        if self.case_seed is not None:
+            self.rest = _FOR_EVER
         # Short episodes come by the thousand, and are spared the arithmetic.
-        if ppo.stagger and self.world.can_rest and self.ticks > ppo.rollout_length:
+        elif ppo.stagger and self.world.can_rest and self.ticks > ppo.rollout_length:
             after = rest_after(self.ticks, self._previous_ticks, self.index, ppo.rollout_length, np)
             self.rest, self._previous_ticks = map(int, after)
         else:
@@ -196,12 +207,13 @@ class SlotTable:
             outcome.team_cut[row] = [timed_out or team not in true_ends for team in range(self._host.spec.num_teams)]
 
     def _note(self, info: Any, *life: Any) -> None:
-        if isinstance(info, Mapping) and (numbers := numbers_in(info)):
+        numbers = numbers_in(info) if isinstance(info, Mapping) and info else {}
+        if numbers or (life and self._names_lives):
             self._host.note(LastInfo(numbers, self.index, *life))
 
     def _end(self, agent: Agent, report: TickReport) -> None:
         slots, slot, team = self.living.pop(agent)
-        self._note(report.infos.get(agent), slots.group.name, slot, team)
+        self._note(report.infos.get(agent), slots.group.name, slot, team, agent_text(agent))
         slots.outcome.ended[slot], slots.presence.alive[slot], slots.presence.team[slot] = True, False, 0
         slots.release(slot)
 

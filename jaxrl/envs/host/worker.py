@@ -2,7 +2,8 @@
 
 On each tick the trainer sends one byte, the lane, and gets `DONE` back. The rare rest is pickled:
 
-    to the worker     ("bind", spec, block name)    ("reset", lane, seed stream)    ("lessons", list)    ("close",)
+    to the worker     ("bind", spec, block name)    ("reset", lane, seed stream, cases)
+                      ("lessons", list)    ("close",)
     to the trainer    ("need", Need)    ("warn", message)    ("info", LastInfo)
                       ("error", pickled exception, traceback, whether it is the user's)
 """
@@ -87,8 +88,8 @@ class _Worker:
             match ("step", command[0]) if len(command) == 1 else pickle.loads(command):
                 case ("step", lane):
                     self._runner.step(lane)
-                case ("reset", lane, stream):
-                    self._runner.reset(lane, stream)
+                case ("reset", lane, stream, cases):
+                    self._runner.reset(lane, stream, cases)
                 case ("bind", spec, name):
                     self._bind(spec, name)
                     continue

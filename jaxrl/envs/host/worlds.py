@@ -70,6 +70,10 @@ class HostWorlds(Worlds, ABC):
     def start(self, stream: Sequence[int]) -> None:
         """Build and reset the worlds, with seeds drawn from `stream`."""
 
+    def start_cases(self, stream: Sequence[int], cases: list[int]) -> None:
+        """In place of `start`, if it `has_cases`, and as often as needed. Each world plays one episode, or none."""
+        raise NotImplementedError
+
     @abstractmethod
     def send(self, lane: int) -> None: ...
 
@@ -109,6 +113,10 @@ class PythonWorlds(HostWorlds, ABC):
     def set_count(self, count: int) -> None:
         """Before `start`."""
 
+    @abstractmethod
+    def spare(self) -> "PythonWorlds":
+        """Others like them, to be played and closed before these start."""
+
     def last_infos(self) -> list[LastInfo]:
         return self.infos.of_rollout
 
@@ -119,11 +127,15 @@ class LocalWorlds(PythonWorlds):
     def __init__(self, spec: WorldSpec, config: Config, worlds: Recipe | Source, closes: bool = True) -> None:
         super().__init__(spec, len(worlds.worlds) if isinstance(worlds, Source) else config.env.num_envs, config)
         self._worlds, self._closes, self.is_given = worlds, closes, isinstance(worlds, Source)
-        self.kind = (worlds.worlds[0] if isinstance(worlds, Source) else worlds.adapter).kind
+        adapter = worlds.worlds[0] if isinstance(worlds, Source) else worlds.adapter
+        self.kind, self.has_cases = adapter.kind, adapter.can_rest
         self.set_count(self.count)
 
     def set_count(self, count: int) -> None:
         self.count, self.lanes = count, [range(count)]
+
+    def spare(self) -> "LocalWorlds":
+        return LocalWorlds(self.spec, self._config, self._worlds, closes=not self.is_given)
 
     @property
     def source(self) -> Source:
@@ -132,10 +144,12 @@ class LocalWorlds(PythonWorlds):
         return self._worlds
 
     def start(self, stream: Sequence[int]) -> None:
-        self.runner = Runner(self.source, self.lanes, self._config, self)
-        self._allocate(self.spec)
-        self._tell_lessons()
+        self._build()
         self.runner.reset(0, [*stream, 0])
+
+    def start_cases(self, stream: Sequence[int], cases: list[int]) -> None:
+        self._build()
+        self.runner.reset(0, stream, cases)
 
     def send(self, lane: int) -> None:
         self.runner.step(lane)
@@ -149,6 +163,12 @@ class LocalWorlds(PythonWorlds):
             with users_code():
                 self._worlds.close()
 
+    def _build(self) -> None:
+        if self.exchange is None:
+            self.runner = Runner(self.source, self.lanes, self._config, self)
+            self._allocate(self.spec)
+            self._tell_lessons()
+
     def _tell_lessons(self) -> None:
         self.runner.set_lessons(self._lessons)
 
@@ -156,9 +176,11 @@ class LocalWorlds(PythonWorlds):
 class PooledWorlds(PythonWorlds):
     """Each worker has a share of each lane. One that dies or hangs is replaced."""
 
+    has_cases = True
+
     def __init__(self, spec: WorldSpec, recipe: Recipe) -> None:
         super().__init__(spec, recipe.config.env.num_envs, recipe.config)
-        self._recipe, self.kind = recipe.for_workers(), recipe.adapter.kind
+        self._recipe, self._pickled, self.kind = recipe, recipe.for_workers(), recipe.adapter.kind
         self._remotes: list[Remote] = []
         self._blocks: list[Block] = []  # all stay until the end: a worker may still be about to open an old one
         self.set_count(self.count)
@@ -170,13 +192,21 @@ class PooledWorlds(PythonWorlds):
         self._unstarted = [set(range(len(self.lanes))) for _ in range(workers)]  # lanes that await their reset
         self._lost: list[set[int]] = [set() for _ in range(workers)]  # lanes whose tick will never come
 
+    def spare(self) -> "PooledWorlds":
+        return PooledWorlds(self.spec, self._recipe)
+
     def start(self, stream: Sequence[int]) -> None:
-        self._stream = list(stream)
-        self._allocate(self.spec)
-        for index in range(len(self._shares)):
-            self._remotes.append(self._spawn(index))
+        self._build(stream)
         for lane in range(len(self.lanes)):
             self.send(lane)
+            self.receive(lane)
+
+    def start_cases(self, stream: Sequence[int], cases: list[int]) -> None:
+        self._build(stream)
+        for lane in range(len(self.lanes)):
+            for remote, unstarted in zip(self._remotes, self._unstarted, strict=True):
+                unstarted.discard(lane)
+                remote.reset(lane, list(stream), cases)
             self.receive(lane)
 
     def send(self, lane: int) -> None:
@@ -214,6 +244,12 @@ class PooledWorlds(PythonWorlds):
         for remote in self._remotes:
             remote.set_lessons(self._lessons)
 
+    def _build(self, stream: Sequence[int]) -> None:
+        self._stream = list(stream)
+        if self.exchange is None:
+            self._allocate(self.spec)
+            self._remotes.extend(map(self._spawn, range(len(self._shares))))
+
     def _listen(self, index: int) -> None:
         try:
             self._remotes[index].listen(self._config.env.worker_timeout, self)
@@ -234,7 +270,7 @@ class PooledWorlds(PythonWorlds):
             remote.bind(spec, self._blocks[-1].name)
 
     def _spawn(self, index: int) -> Remote:
-        remote = Remote(self._recipe, self._shares[index], self.count)
+        remote = Remote(self._pickled, self._shares[index], self.count)
         remote.bind(self.spec, self._blocks[-1].name)
         remote.set_lessons(self._lessons)
         return remote

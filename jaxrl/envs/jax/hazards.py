@@ -1,4 +1,7 @@
-"""Code in a JAX world that a GPU's compiler is known to get wrong. docs/accelerators.md has the evidence."""
+"""Code in a JAX world that a GPU's compiler is known to get wrong, or that is not compiled at all.
+
+docs/accelerators.md has the evidence.
+"""
 
 import re
 from typing import Any
@@ -29,6 +32,13 @@ def has_max_of_abs(jaxpr: Any) -> bool:
         if is_abs or (takes_one and name in _REARRANGING):
             absolute.update(equation.outvars)
     return False
+
+
+def calls_python(jaxpr: Any) -> bool:
+    return any(
+        re.search("callback|debug_print", equation.primitive.name) or any(map(calls_python, _inner(equation)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _inner(equation: Any) -> list[Any]:

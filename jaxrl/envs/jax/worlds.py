@@ -45,7 +45,7 @@ class WorldsState(struct.PyTreeNode):
 class JaxWorlds(Worlds):
     """Building one traces the environment once, so every mistake of shape is reported before compiling."""
 
-    resets_when_done = True
+    resets_when_done = has_cases = True
 
     def __init__(self, env: SlotEnv, config: Config, kind: str = "a jaxrl.SlotEnv") -> None:
         self.env, self.kind = env, kind
@@ -67,29 +67,46 @@ class JaxWorlds(Worlds):
         self.step_jaxpr = step.jaxpr
         self.stat_names = tuple(tick.world.stats)
 
+    def program(self) -> str:
+        """A tick and a reset as StableHLO, with the names of what they return."""
+        key = jax.eval_shape(jax.random.key, 0)
+        state = jax.eval_shape(lambda key: self.reset(key, self.count)[0], key)
+        actions = jax.tree.map(lambda a: jax.ShapeDtypeStruct((self.count, *a.shape), a.dtype), self._action_types())
+        lowered = jax.jit(self.step).lower(key, state, actions)
+        return f"{lowered.out_tree}{lowered.as_text()}"
+
     def with_count(self, count: int) -> Self:
         fewer = copy.copy(self)
         fewer.count = count
         return fewer
 
     def reset(self, key: jax.Array, count: int, lessons: chex.Array | None = None) -> tuple[WorldsState, Flags]:
-        """Without `lessons`, the last ones are in force."""
+        """Without `lessons`, the last ones are in force. Here and in `step`, `key` may be one for each world."""
         lessons = self._params.last if lessons is None else lessons
-        return jax.vmap(self._reset_one, (0, None))(jax.random.split(key, count), lessons)
+        return jax.vmap(self._reset_one, (0, None))(key if key.ndim else jax.random.split(key, count), lessons)
 
     def step(
-        self, key: jax.Array, state: WorldsState, actions: dict[str, Action]
+        self, key: jax.Array, state: WorldsState, actions: dict[str, Action], is_last: bool = False
     ) -> tuple[WorldsState, Tick, Flags, Flags]:
-        """One tick of every world. Returns the flags of its outcome, then those of the views that follow."""
+        """One tick of every world. Returns the flags of its outcome, then those of the views that follow.
+
+        If each one's episode `is_last`, it stands empty after that, and no reset has to be compiled.
+        """
         count = len(state.ticks)
-        step_keys, reset_keys = jax.random.split(key, (count, 2)).T
+        step_keys, reset_keys = (jax.vmap(jax.random.split)(key) if key.ndim else jax.random.split(key, (count, 2))).T
         stepped, tick, of_outcome, of_views = jax.vmap(self._step_one)(step_keys, state, actions)
         if not self.resets_when_done:
             return stepped, tick, of_outcome, of_views
         is_over, resting = tick.world.done, state.ticks < 0
-        if self._ppo.stagger:  # a resting world's tick counts for nothing, and is undone by a reset
+        if self._ppo.stagger or is_last:  # a resting world's tick counts for nothing, and is undone by a reset
             world, of_outcome = where_slots(~resting, (tick.world, of_outcome), 0)
             tick, is_over = tick.replace(world=world), is_over | resting
+        if is_last:
+            views, of_views = where_slots(~is_over, (stepped.views, of_views), 0)
+            state = where_slots(is_over, state.replace(ticks=jnp.full_like(state.ticks, -1)), stepped).replace(
+                views=views
+            )
+            return state, tick.replace(views=views), of_outcome, of_views
         # Few worlds end on any one tick, and a reset can cost as much as a step: reset only those.
         size = chunk_size(count, smallest_on_cpu=8)
         reset = jax.vmap(lambda inputs: self._reset_one(*inputs))

@@ -5,18 +5,20 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl.config.unity import UnityConfig
 from jaxrl.envs.naming import Spaces
 from jaxrl.envs.unity.sensors import Sensor
 from jaxrl.envs.unity.wire import malformed
 from jaxrl.errors import ContractError
 
+_USUAL = UnityConfig()
 _WHERE = "In Unity, select the agent and open its Behavior Parameters."
 
 
 class Behaviour:
     """`full_name` is `Name?team=N`. All teams of one `name` are one group, and share its policy."""
 
-    def __init__(self, brain: Any, first_row: Any, package_version: str) -> None:
+    def __init__(self, brain: Any, first_row: Any, package_version: str, unity: UnityConfig = _USUAL) -> None:
         self.full_name = brain.name
         self.name, _, team = brain.name.partition("?team=")
         self.team = int(team) if team.removeprefix("-").isdecimal() else 0
@@ -29,7 +31,7 @@ class Behaviour:
         self._sensors: list[Sensor] = []
         for reading in first_row.observations:
             try:
-                self._sensors.append(Sensor(reading, package_version))
+                self._sensors.append(Sensor(reading, package_version, unity.float_images == "declared"))
             except ValueError as error:
                 raise self._unreadable(first_row, reading, error) from None
         self._check()
@@ -66,6 +68,14 @@ class Behaviour:
             return {"old_values": parts[0].astype("<f4").tobytes()}
         fields = {"continuous": parts[0].astype("<f4").tobytes()} if self.continuous else {}
         return fields | {"discrete": parts[-1].tolist()} if self.branches else fields
+
+    def from_the_wire(self, sent: Any) -> Any:
+        continuous, discrete = np.frombuffer(sent.continuous, "<f4"), np.array(sent.discrete)
+        if self._is_old:
+            return np.frombuffer(sent.old_values, "<f4")
+        return (
+            (continuous, discrete) if self.continuous and self.branches else discrete if self.branches else continuous
+        )
 
     def any_action(self, row: Any, rng: np.random.Generator) -> Any:
         """A random one that the row's mask allows."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from jaxrl.config.unity import BUILD_SUFFIXES, UnityConfig
+from jaxrl.config.unity import BUILD_SUFFIXES, UnityConfig, spellings
 from jaxrl.errors import ConfigError, suggest
 
 _QUIT_SECONDS = 5
@@ -16,11 +16,11 @@ _LOG_BYTES, _LOG_LINES = 2000, 5
 
 
 def find_executable(given: str) -> Path:
-    """As for `mlagents-learn`, the suffix may be left out. So may the name, if its folder holds one build."""
+    """The suffix may be left out. So may the name, if its folder holds one build."""
     path = Path(given).expanduser()
-    inside = [file for suffix in BUILD_SUFFIXES for file in path.glob(f"*{suffix}") if "CrashHandler" not in file.name]
-    spellings = [Path(f"{path}{suffix}") for suffix in ("", *BUILD_SUFFIXES)]
-    for candidate in spellings + (inside if len(inside) == 1 else []):
+    folder = spellings(path)[-1]
+    inside = [one for suffix in BUILD_SUFFIXES for one in folder.glob(f"*{suffix}") if "CrashHandler" not in one.name]
+    for candidate in spellings(path) + (inside if len(inside) == 1 else []):
         found = next(candidate.glob("Contents/MacOS/*"), candidate)
         if found.is_file():
             if not os.access(found, os.X_OK):
@@ -34,11 +34,14 @@ def find_executable(given: str) -> Path:
 class Build:
     """If the trainer is killed, the player's next call fails, and it quits by itself."""
 
-    def __init__(self, executable: Path, port: int, unity: UnityConfig) -> None:
+    def __init__(self, executable: Path, port: int, unity: UnityConfig, log: Path | None) -> None:
         command = [str(executable), *["-nographics", "-batchmode"] * unity.no_graphics, "--mlagents-port", str(port)]
         if "-logfile" not in map(str.lower, unity.args):
             command += ["-logFile", "-"]
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        if log:
+            log.parent.mkdir(exist_ok=True)
+        self._path, self._log = log, log.open("a+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
+        self._start = self._log.seek(0, os.SEEK_END)  # before it is what earlier players wrote
         try:
             # In its own session, so that Ctrl-C reaches only the trainer, which saves and then closes it.
             self._process = subprocess.Popen(
@@ -50,6 +53,7 @@ class Build:
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
             )
         except OSError as error:
+            self._close_log()
             raise ConfigError(f"Cannot start {executable}: {error.strerror}. Was it built for this system?") from None
 
     @property
@@ -58,7 +62,7 @@ class Build:
 
     def last_words(self) -> str:
         """The end of its log, as a sentence to add to a message."""
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, self._start))
         lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
         return "\n  ".join([" Its log ends:", *lines[-_LOG_LINES:]]) if lines else ""
 
@@ -72,4 +76,11 @@ class Build:
                     child.kill()
             self._process.kill()
             self._process.wait()
+        self._close_log()
+
+    def _close_log(self) -> None:
         self._log.close()
+        with suppress(OSError):
+            if self._path and not self._path.stat().st_size:
+                self._path.unlink()
+                self._path.parent.rmdir()

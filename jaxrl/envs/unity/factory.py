@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 
+from jaxrl.config.load import for_behaviours
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import EDITOR
 from jaxrl.config.validate import mistake_at
@@ -30,7 +31,7 @@ def open_scenes(config: Config, known: Mapping[str, Spaces]) -> UnityWorlds:
         on_failure.callback(fleet.close)
         fleet.open()
         found = probe(fleet, config)
-        worlds = UnityWorlds(_first_spec(found, known), fleet, found, config)
+        worlds = UnityWorlds(_first_spec(found, known), fleet, found, for_behaviours(config, found.behaviours))
         on_failure.pop_all()
     for name in config.groups.keys() - worlds.spec.groups.keys():
         warn(f"The scene has no behaviour '{name}' so far. It has {', '.join(found.behaviours)}.", set())

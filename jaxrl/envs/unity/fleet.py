@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxrl.config.schema import Config
-from jaxrl.config.unity import EDITOR, UNITY
+from jaxrl.config.unity import EDITOR, PLAYER_LOGS, UNITY
 from jaxrl.config.validate import mistake_at
 from jaxrl.envs.unity.build import find_executable
 from jaxrl.envs.unity.channels import Statistics, parameter_frames
@@ -24,7 +24,8 @@ def _give_up(what: str, advice: str) -> None:
 class Fleet:
     def __init__(self, config: Config) -> None:
         self._config, self.statistics = config, Statistics()
-        self._lessons: Sequence[int] = [0] * len(config.env.params)
+        params = sorted(config.env.params.items())
+        self.lessons: Sequence[int] = [(len(lessons) - 1) * config.is_only_played for _, lessons in params]
         self._late: set[Scene] = set()
         self._rng = np.random.default_rng(config.seed)
         if config.env.id.lower() == EDITOR:
@@ -35,14 +36,17 @@ class Fleet:
         except ConfigError as error:
             raise mistake_at(config, ("env", "id"), str(error)) from None
         names = [f"The Unity build {path.name}" + (f" (number {index})" if count > 1 else "") for index in range(count)]
-        self.scenes = [Scene(path, name, config.unity, self.statistics) for name in names]
+        logs = [config._folder and config._folder / PLAYER_LOGS / f"Player-{index}.log" for index in range(count)]
+        self.scenes = [
+            Scene(path, name, config.unity, self.statistics, log) for name, log in zip(names, logs, strict=True)
+        ]
 
     def open(self) -> None:
         for scene in self.scenes:
             scene.open(self._seed(), self._parameters())
 
     def set_lessons(self, lessons: Sequence[int]) -> None:
-        self._lessons = lessons
+        self.lessons = lessons
         for scene in self.scenes:
             scene.set_parameters(self._parameters())
 
@@ -86,5 +90,5 @@ class Fleet:
 
     def _parameters(self) -> bytes:
         params = sorted(self._config.env.params.items())
-        lessons = {name: lessons[index] for (name, lessons), index in zip(params, self._lessons, strict=True)}
+        lessons = {name: lessons[index] for (name, lessons), index in zip(params, self.lessons, strict=True)}
         return parameter_frames(lessons, self._seed())

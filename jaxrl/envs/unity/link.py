@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 import grpc
 
 from jaxrl.envs.unity import wire
+from jaxrl.envs.unity.relay import Relay
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # a few cameras pass the default of 4 MiB
@@ -15,15 +16,24 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two runs could share a port, and get each other's messages
 ]
 _FAREWELL_SECONDS = 1
+_LOOPBACK = "127.0.0.1"
 
 
 class Link:
-    """Port 0 is any free one. Raises `OSError` if it cannot listen."""
+    """Port 0 is any free one. Raises `OSError` if it cannot listen.
 
-    def __init__(self, host: str, port: int) -> None:
+    gRPC listens for IPv4 on an IPv6 socket, to which WSL2 forwards nothing from Windows. With `is_plain` there is an
+    IPv4 socket in front of it.
+    """
+
+    def __init__(self, host: str, port: int, is_plain: bool = False) -> None:
         is_ipv6 = ":" in host
-        # gRPC gives no reason for a failure, and logs it at length.
-        socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET).close()
+        # Also since gRPC gives no reason for a failure, and logs it at length.
+        front = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
+        if is_relayed := is_plain and not is_ipv6:
+            host, port = _LOOPBACK, 0
+        else:
+            front.close()
         self._calls: SimpleQueue[bytes] = SimpleQueue()
         self._answers: SimpleQueue[bytes] = SimpleQueue()
         handler = grpc.method_handlers_generic_handler(
@@ -35,6 +45,8 @@ class Link:
         except RuntimeError:
             raise OSError(0, "Another program has just taken it") from None
         self._server.start()
+        self._relay = Relay(front, (host, self.port)) if is_relayed else None
+        self.port = front.getsockname()[1] if is_relayed else self.port
 
     def receive(self, seconds: float) -> bytes | None:
         with suppress(Empty):
@@ -47,6 +59,8 @@ class Link:
     def close(self) -> None:
         self.answer(wire.FAREWELL)
         self._server.stop(_FAREWELL_SECONDS).wait()
+        if self._relay:
+            self._relay.close()
 
     def _exchange(self, request: bytes, context: object) -> bytes:
         self._calls.put(request)

@@ -1,12 +1,12 @@
 """A few ticks of random play, which show what a scene holds. The user declares none of it."""
 
-import math
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxrl.config.load import for_behaviours
+from jaxrl.config.mlagents.padding import padded_fill
 from jaxrl.config.schema import Config
 from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.fleet import Fleet
@@ -14,9 +14,9 @@ from jaxrl.envs.unity.parties import Roster
 from jaxrl.envs.unity.scene import Rows, Scene
 from jaxrl.errors import ContractError
 
-_TICKS, _SECONDS = 64, 3  # whichever comes first
+_TICKS = 64
 _BUSY_TICKS, _BUSY_DECISIONS = 12, 300  # a crowded scene shows itself sooner, and none of this play is learnt from
-_LEAST_FILL = 0.25  # lives that are short at the start may grow long
+_FEWEST_TICKS, _ENOUGH_LIVES = 8, 30  # and so does one of short lives
 _MOST_TICKS = 2000  # to wait for a first decision, or for self-play's second team
 
 
@@ -30,7 +30,7 @@ class Probe:
     lengths: list[int] = field(default_factory=list)  # and of each life that has ended
     parties: int = 0
     ticks: int = 0
-    waiting: list[Scene] = field(default_factory=list)  # their last message has had no answer
+    unanswered: dict[Scene, Rows] = field(default_factory=dict)  # the last message
 
     def admit(self, behaviour: Behaviour) -> int:
         self.behaviours.setdefault(behaviour.name, behaviour)
@@ -54,19 +54,19 @@ class Probe:
 
     def fill(self, padded_to: int) -> float:
         """The share of real decisions, were each life padded to a multiple of `padded_to`."""
-        if len(self.lengths) < len(self.ages):  # most lives are longer than the probe, and waste little
-            return 1
-        padded = sum(math.ceil(length / padded_to) * padded_to for length in self.lengths)
-        return max(sum(self.lengths) / padded, _LEAST_FILL)
+        return padded_fill(self.lengths, list(self.ages.values()), padded_to)
 
     def is_enough(self) -> bool:
+        has_turned_over = max(self.ages.values(), default=0) < self.ticks  # no life is left from the start
+        if has_turned_over and self.ticks >= _FEWEST_TICKS and len(self.lengths) >= _ENOUGH_LIVES:
+            return True
         return self.ticks >= (_BUSY_TICKS if self.decisions.total() >= _BUSY_DECISIONS else _TICKS)
 
 
 def probe(fleet: Fleet, config: Config) -> Probe:
-    found, rng, teams_needed = Probe(), np.random.default_rng(config.seed), 1 + config.self_play.enabled
+    """Worlds that are only played need no sizes, so there it ends with the first decision, and cuts into no life."""
+    found, rng = Probe(), np.random.default_rng(config.seed)
     roster, heard = Roster(found.admit), fleet.gather(everyone=True)
-    deadline = time.monotonic() + _SECONDS
     while True:
         asked = {scene: roster.read(scene, rows) for scene, rows in heard.items()}
         for index in roster.take_reports():
@@ -77,8 +77,9 @@ def probe(fleet: Fleet, config: Config) -> Probe:
         )
         for scene, rows in heard.items():
             found.follow_lives(scene, rows)
-        found.ticks, found.parties, found.waiting = found.ticks + 1, len(roster.parties), list(heard)
-        if len(found.teams) >= teams_needed and (found.is_enough() or time.monotonic() > deadline):
+        found.ticks, found.parties, found.unanswered = found.ticks + 1, len(roster.parties), heard
+        is_enough = found.teams and (found.is_enough() or config.is_only_played)
+        if is_enough and (len(found.teams) > 1 or not for_behaviours(config, found.behaviours).self_play.enabled):
             return found
         if found.ticks >= _MOST_TICKS:
             raise ContractError(

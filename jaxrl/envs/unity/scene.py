@@ -1,6 +1,7 @@
 """The conversation with one Unity process: its handshake, its rows, and the ways in which it can fall silent."""
 
 import errno
+import platform
 import sys
 import time
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.build import Build
 from jaxrl.envs.unity.channels import Statistics, engine_frames
 from jaxrl.envs.unity.link import Link
-from jaxrl.errors import ConfigError, ContractError, JaxrlError, warn
+from jaxrl.errors import ConfigError, ContractError, PlayStopped, warn
 
 Rows = list[tuple[Behaviour, Any]]
 _NEVER_CONNECTED = (
@@ -34,8 +35,11 @@ class BuildLost(Exception):
 class Scene:
     """The Editor, or a build that this starts. After `poll` gives rows, Unity waits for `act` or `reset`."""
 
-    def __init__(self, executable: Path | None, name: str, unity: UnityConfig, statistics: Statistics) -> None:
+    def __init__(
+        self, executable: Path | None, name: str, unity: UnityConfig, statistics: Statistics, log: Path | None = None
+    ) -> None:
         self.name, self._executable, self._unity, self._statistics = name, executable, unity, statistics
+        self._log, self.package_version = log, ""
         self.ticks = 0  # since its last reset
         self.was_reset = False  # no life goes on from before; whoever has dealt with that clears it
         self._build: Build | None = None
@@ -47,7 +51,7 @@ class Scene:
         self._link = self._listen()
         self._heard_at, self._silence = time.monotonic(), _NEVER_CONNECTED
         if self._executable:
-            self._build = Build(self._executable, self._link.port, self._unity)
+            self._build = Build(self._executable, self._link.port, self._unity, self._log)
         else:
             print(f"Listening on port {self._link.port}. Press Play in the Unity Editor.", file=sys.stderr, flush=True)
 
@@ -58,7 +62,7 @@ class Scene:
             if message.header.status != wire.GO_ON:
                 if self._build:
                     raise BuildLost(f"{self.name} has quit", self._build.last_words().strip())
-                raise JaxrlError("Play was stopped in the Unity Editor.")
+                raise PlayStopped("Play was stopped in the Unity Editor.")
             if self._silence is _NEVER_CONNECTED or message.output.init.api_version:
                 self._greet(message.output.init)
             elif not message.output.HasField("step"):
@@ -102,7 +106,9 @@ class Scene:
         first = (unity.base_port or 0) if self._executable else unity.editor_port
         for port in range(first, 2**16):
             try:
-                return Link(unity.host, port)
+                return Link(
+                    unity.host, port, is_plain=not self._executable or "microsoft" in platform.release().lower()
+                )
             except OSError as error:
                 if error.errno not in (errno.EADDRINUSE, 0):
                     raise ConfigError(f"Cannot listen on {unity.host}, port {port}: {error.strerror}.") from None
@@ -118,7 +124,7 @@ class Scene:
                 f"{self.name} speaks version {init.api_version or '(none)'} of the ML-Agents API, and jaxrl speaks "
                 f"{wire.API_VERSION}. Use a release of com.unity.ml-agents with API 1.x, as 1.0 to 4.0 have."
             )
-        self._package_version, self._silence = init.package_version, _NEVER_ASKED
+        self.package_version, self._silence = init.package_version, _NEVER_ASKED
         self._brains = {brain.name: brain for brain in init.brains}
         self._behaviours: dict[str, Behaviour] = {}
         self._unsent = engine_frames(self._unity) + self._parameters
@@ -137,7 +143,7 @@ class Scene:
     def _meet(self, name: str, first_row: Any) -> Behaviour:
         if name not in self._brains:
             raise wire.malformed(f"it has rows for '{name}', whose Behavior Parameters never came")
-        self._behaviours[name] = Behaviour(self._brains[name], first_row, self._package_version)
+        self._behaviours[name] = Behaviour(self._brains[name], first_row, self.package_version, self._unity)
         return self._behaviours[name]
 
     def _command(self, kind: int, actions: dict[str, list[dict[str, Any]]]) -> None:

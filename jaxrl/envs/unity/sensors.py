@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from jaxrl.envs.unity.wire import PNG
-from jaxrl.slots.spaces import PaddedEntities
+from jaxrl.config.unity import release
+from jaxrl.envs.unity.wire import GOAL, PNG
+from jaxrl.slots.spaces import Goal, PaddedEntities
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _EQUIVARIANT, _VARIABLE_SIZE = 2, 4  # flags among a dimension's properties
@@ -20,26 +21,29 @@ _EQUIVARIANT, _VARIABLE_SIZE = 2, 4  # flags among a dimension's properties
 class Sensor:
     """Made from its first reading. Anything unreadable raises a `ValueError` that says why."""
 
-    def __init__(self, first: Any, package_version: str) -> None:
+    def __init__(self, first: Any, package_version: str, as_declared: bool = False) -> None:
         self.declared = shape = tuple(first.shape)
         if not shape or min(shape) < 0:
             raise ValueError(f"it declares the shape {shape}")
         self._channels_first = len(shape) == 3 and _has_channels_first(first, package_version)
         self._shape = (*shape[1:], shape[0]) if self._channels_first else shape
         self._bytes, self._is_png = 4 * math.prod(shape), first.compression == PNG
+        # Packages 3.0.0 to 4.0.0 moved the channels to the front in the declaration, and not in the data.
+        self._sends_first = self._channels_first and (as_declared or release(package_version) > (4, 0, 0))
+        box = Goal if first.kind == GOAL else spaces.Box
         if self._is_png:
-            self.space = spaces.Box(0, 255, self._shape, np.uint8)
+            self.space = box(0, 255, self._shape, np.uint8)
         else:
             is_buffer = len(shape) == 2 and any(flags & _VARIABLE_SIZE for flags in first.properties[:1])
-            self.space = (PaddedEntities if is_buffer else spaces.Box)(-np.inf, np.inf, self._shape)
+            self.space = (PaddedEntities if is_buffer else box)(-np.inf, np.inf, self._shape)
 
     def read(self, reading: Any) -> np.ndarray:
         if self._is_png:
             return self._decompress(reading)
         if len(data := reading.floats.data) != self._bytes:
             raise ValueError(f"it has {len(data) // 4} values, and its first reading declared {self.declared}")
-        values = np.frombuffer(data, "<f4").reshape(self.declared)
-        return np.moveaxis(values, 0, -1) if self._channels_first else values
+        values = np.frombuffer(data, "<f4")
+        return np.moveaxis(values.reshape(self.declared), 0, -1) if self._sends_first else values.reshape(self._shape)
 
     def _decompress(self, reading: Any) -> np.ndarray:
         planes = np.concatenate(list(_pictures(reading.compressed)), axis=-1)
@@ -61,7 +65,7 @@ def _has_channels_first(first: Any, package_version: str) -> bool:
         return next(_pictures(first.compressed)).shape[:2] == shape[1:]
     if is_spatial in ([False, True, True], [True, True, False]):
         return is_spatial[-1]
-    return package_version.partition(".")[0] not in ("", "0", "1", "2")
+    return release(package_version) >= (3,)
 
 
 def _pictures(data: bytes) -> Iterator[np.ndarray]:

@@ -15,7 +15,7 @@ SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
 API_VERSION = "1.5.0"  # only the major has to match
 GO_ON, CLOSE = 200, 400
 STEP, RESET = 0, 1
-PNG = 1
+PNG = GOAL = 1
 
 # The type of each field, by its number and name. A star marks a repeated one.
 _MESSAGES = {
@@ -45,6 +45,7 @@ _MESSAGES = {
         "4 floats": "Floats",
         "5 mapping": "int32*",
         "6 properties": "int32*",
+        "7 kind": "int32",
         "8 name": "string",
     },
     "Floats": {"1 data": "bytes"},
@@ -68,10 +69,12 @@ _MESSAGES = {
     "ActionsEntry": {"1 name": "string", "2 value": "Actions"},
     "Actions": {"1 actions": "Action*"},
     "Action": {"1 old_values": "bytes", "6 continuous": "bytes", "7 discrete": "int32*"},
+    "DemoHeader": {"1 api_version": "int32", "3 steps": "int32"},
+    "DemoPair": {"1 row": "Row", "2 action": "Action"},
 }
 
 
-def _message_class() -> Any:
+def _message_classes(*names: str) -> list[Any]:
     file = descriptor_pb2.FileDescriptorProto(name="unity.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
@@ -85,10 +88,10 @@ def _message_class() -> Any:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Message"))
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-Message = _message_class()
+Message, Brain, DemoHeader, DemoPair = _message_classes("Message", "Brain", "DemoHeader", "DemoPair")
 FAREWELL: bytes = Message(header={"status": CLOSE}).SerializeToString()
 
 

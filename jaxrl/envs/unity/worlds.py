@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.config.load import for_behaviours
 from jaxrl.config.mlagents.padding import without_padding
 from jaxrl.config.schema import Config
 from jaxrl.envs.host.layout import spaces_by_group
@@ -38,10 +39,12 @@ class UnityWorlds(HostWorlds):
         self._spaces = spaces_by_group(spec.groups)
         self._admitted: set[Behaviour] = set()
         self._asked: dict[Scene, Asked] = {}
-        self._to_reset = set(fleet.scenes) - set(found.waiting)
+        self._to_reset: set[Scene] = set()
         self._rng = np.random.default_rng(config.seed)
 
     def settled(self, config: Config) -> Config:
+        config = for_behaviours(config, self.spec.groups)
+        config = config.with_keys({"unity.package_version": self._fleet.scenes[0].package_version})
         if config.unity.padded_to:
             config = without_padding(config, self._found.fill(config.unity.padded_to))
         ppo, self_play = config.ppo, config.self_play
@@ -53,15 +56,17 @@ class UnityWorlds(HostWorlds):
         return config.model_copy(update={"ppo": ppo, "self_play": self_play})
 
     def start(self, stream: Sequence[int]) -> None:
+        """The scenes go on from the survey. A reset would hand every agent an action of zeros, whatever its mask."""
         self._roster.reserve(self.count)
         for_tables = self._config.with_env(params={}, max_episode_ticks=None)  # those are for whole scenes
         self.runner = Runner(Source(self._roster.parties), self.lanes, for_tables, self)
         self._allocate(self.spec)
-        self._fleet.set_lessons(self._lessons)
-        for scene in self._found.waiting:
-            scene.reset()
+        if list(self._lessons) != list(self._fleet.lessons):
+            self._tell_lessons()
+        for scene in self._fleet.scenes:
+            scene.was_reset, scene.ticks = False, 0
         self._fleet.statistics.take()
-        self.receive(0)
+        self._record(self._found.unanswered)
 
     def send(self, lane: int) -> None:
         actions: dict[Any, Any] = {}

@@ -1,4 +1,4 @@
-"""Learning curves. Runs whose configs differ only in the seed share a line, and a band shows their spread."""
+"""Learning curves. Runs whose configs differ only in the seed share a line, and a band shows its uncertainty."""
 
 import json
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from scipy import stats
 
 from jaxrl.config.load import load_config, to_data
 from jaxrl.config.references import without_folder
 from jaxrl.config.values import flatten
+from jaxrl.deploy.intervals import bounds
 from jaxrl.errors import ConfigError, suggest, warn
 from jaxrl.reporting.metrics_file import read_metrics
 from jaxrl.reporting.plots.style import COLOURS, new_figure, plain, tidy
@@ -21,7 +23,7 @@ from jaxrl.storage.run_config import config_source
 
 Lines = list[dict[str, Any]]
 AXES = ("decisions", "env_steps", "wall_seconds", "update")
-_POINTS = 80
+_POINTS, _RESAMPLES = 80, 1000
 _NO_EFFECT = ("seed", "platform", "devices", "checkpoint.", "wandb.", "env.worker", "env.max_restarts")
 
 
@@ -51,7 +53,7 @@ def draw_curves(run_dirs: Sequence[Path], metrics: Sequence[str] | None, x: str)
         axes.grid(alpha=0.25)
         tidy(axes)
     labels = [
-        plain(name + (f"  (mean and range of {len(members)} runs)" if members[1:] else ""))
+        plain(name + (f"  (interquartile mean of {len(members)} runs, 95% interval)" if members[1:] else ""))
         for name, members in sets.items()
     ]
     figure.legend(handles, [f" {label}" for label in labels], loc="outside lower center", frameon=False, fontsize=9)
@@ -107,10 +109,21 @@ def _usual_metrics(runs: dict[Path, Lines]) -> list[str]:
 def _draw(axes: Any, runs: list[Lines], x: str, metric: str, dashes: str, colour: str) -> Any:
     curves = [curve for lines in runs if (curve := _thinned(lines, x, metric)).size]
     places = np.unique(np.concatenate([curve[0] for curve in curves] or [[]]))
-    values = np.ma.masked_invalid([_sampled(places, *curve) for curve in curves] or [places])
+    places = places[np.linspace(0, len(places) - 1, min(len(places), 2 * _POINTS)).round().astype(int)]
+    values = np.array([_sampled(places, *curve) for curve in curves] or [places])
+    middle, low, high = np.array([over_seeds(column[np.isfinite(column)]) for column in values.T]).reshape(-1, 3).T
     if len(curves) > 1:
-        axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
-    return axes.plot(places, values.mean(0), dashes, color=colour, marker="o" if len(places) == 1 else None)[0]
+        axes.fill_between(places, low, high, color=colour, alpha=0.2, linewidth=0)
+    return axes.plot(places, middle, dashes, color=colour, marker="o" if len(places) == 1 else None)[0]
+
+
+def over_seeds(values: np.ndarray) -> tuple[float, float, float]:
+    """The interquartile mean, and its bootstrap interval (Agarwal et al., 2021)."""
+    if len(values) < 2:
+        return values[0], values[0], values[0]
+    resampled = stats.trim_mean(np.random.default_rng(0).choice(values, (_RESAMPLES, len(values))), 0.25, axis=1)
+    low, high = bounds(resampled, len(values))
+    return stats.trim_mean(values, 0.25), low, high
 
 
 def _sampled(places: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:

@@ -86,9 +86,16 @@ def test_pngs_are_read_by_their_size_and_mapping(given, expected):
 
 @pytest.mark.parametrize(
     ("package", "properties", "is_first"),
-    [("3.0.0", [], True), ("2.3.0-exp.3", [], False), ("2.0.1", [1, 2, 2], True), ("3.0.0", [2, 2, 1], False)],
+    [("4.0.1", [], True), ("2.3.0-exp.3", [], False), ("10.0.0", [1, 2, 2], True), ("3.0.0", [2, 2, 1], False)],
 )
 def test_float_images_end_with_their_channels_last(package, properties, is_first):
     image = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     given = reading(image.shape, floats={"data": image.tobytes()}, properties=properties)
     np.testing.assert_array_equal(Sensor(given, package).read(given), np.moveaxis(image, 0, -1) if is_first else image)
+
+
+@pytest.mark.parametrize("package", ["3.0.0-exp.1", "3.0.0", "4.0.0"])
+def test_the_packages_that_declare_one_order_and_send_another(package):
+    given = reading([3, 2, 4], floats={"data": np.arange(24, dtype=np.float32).tobytes()}, properties=[1, 2, 2])
+    assert Sensor(given, package).read(given)[0, 1, 2] == 5
+    assert Sensor(given, package, as_declared=True).read(given)[0, 1, 2] == 17

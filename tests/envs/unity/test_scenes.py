@@ -12,6 +12,7 @@ import jaxrl
 from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
 from jaxrl.storage.checkpoints import saved_in
+from jaxrl.storage.run_folder import _holds_mlagents_run
 from tests.support.builds import RECALL_YAML, build, decisions_to_learn, free_port, ledgers, press_play
 from tests.support.runs import SMALL, assert_refused, run_cli, start_script, strict_lines, wait_for, words
 
@@ -46,15 +47,18 @@ def test_an_unchanged_trainer_config_learns_to_recall(capsys):
 
 
 @pytest.mark.long
-def test_every_row_of_every_kind_is_accounted_for_once():
+def test_every_row_of_every_kind_is_accounted_for_once(monkeypatch):
+    monkeypatch.setattr("jaxrl.envs.unity.probe._ENOUGH_LIVES", 10**6)  # so the survey takes all its 64 ticks
     lessons = [{"value": 2, "until": {"progress": 0.5}}, {"uniform": [[5, 6], [7, 8]]}]
     env = {"id": f"unity:{build('--scene', 'zoo', '--size', 2)}", "num_envs": 2, "params": {"height": lessons}}
     run = jaxrl.train(SMALL, env=env, total_steps=1500, network={"memory": "none"})
     accounts, last = ledgers(), run.metrics[-1]
 
     def total(key):
-        """Without the ticks that showed the scene to the trainer."""
-        return sum(own[key] - own[f"early_{key}"] for own in accounts)
+        """From the survey's last message on. Those who decide in that are born to the trainer."""
+        starts = [(own, own["history"][63]) for own in accounts]
+        since = sum(own[key] - start.get(key, 0) for own, start in starts)
+        return since + sum(start["asking"].get(key, 0) for _, start in starts)
 
     unanswered = total("decisions") - last["decisions"]  # the last message's, and those whose outcome never came
     assert len(accounts) == 2 and 0 <= unanswered <= 2 * 6 and 0 <= total("births") - last["births"] <= unanswered
@@ -82,16 +86,18 @@ def test_a_build_that_crashes_is_restarted_until_the_limit(capsys):
     result = run_cli(capsys, "train", "--env", ".", "env.max_restarts=2", *QUICK, "--run-id", "a")
     assert result.status == 1 and result.err.count("It is restarted") == 2 and "NullReferenceException" in result.err
     assert strict_lines("results/a")[-1]["decisions"] > 1000 and Path("results/a/Faulty.onnx").is_file()
+    assert Path("results/a/run_logs/Player-0.log").read_text().count("NullReferenceException") == 3
 
 
-@pytest.mark.parametrize(("how", "status", "said"), [("stop", 1, "Play was stopped"), ("garble", 2, "malformed")])
+@pytest.mark.parametrize(("how", "status", "said"), [("stop", 0, "Play was stopped"), ("garble", 2, "malformed")])
 def test_what_was_learnt_outlives_the_editor(capsys, how, status, said):
     port = free_port()
     with ThreadPoolExecutor() as pool:
         editor = pool.submit(press_play_once_listening, port, *PLAIN, "--then", how, "--after", 150)
         result = run_cli(capsys, "train", "env.id=unity:editor", f"unity.editor_port={port}", *QUICK)
     assert editor.result().wait(30) == 0
-    assert result.status == status and "Press Play" in result.err and said in result.err and "--resume" in result.out
+    assert result.status == status and "Press Play" in result.err and "--resume" in result.out
+    assert said in (result.err if status else result.out) and ("Error" in result.err) == bool(status)
     assert saved_in(Path("runs/editor-1")) and Path("runs/editor-1/Faulty.onnx").is_file()
 
 
@@ -139,7 +145,7 @@ def test_ctrl_c_leaves_a_model_that_can_be_resumed_played_and_replaced(capsys):
 )
 def test_a_scene_that_cannot_be_trained_gets_a_few_lines(capsys, arguments, named):
     assert_refused(run_cli(capsys, "train", "--env", build(*arguments)), *named)
-    assert not players() and not Path("runs").exists()
+    assert not players() and not Path("results").exists()
 
 
 @pytest.mark.parametrize(
@@ -153,6 +159,7 @@ def test_a_scene_that_cannot_be_trained_gets_a_few_lines(capsys, arguments, name
 def test_a_silent_scene_says_how_far_it_got(capsys, arguments, said):
     result = run_cli(capsys, "train", "--env", build(*arguments), "unity.timeout=4")
     assert result.status == 1 and said in result.err and not players()
+    assert not _holds_mlagents_run(Path("results/ppo"))  # though it may have left a log
 
 
 def test_a_wrong_path_a_port_in_use_and_a_stock_run_are_refused(capsys):

@@ -17,9 +17,18 @@ PARAMETERS = UUID("534c891e-810f-11ea-a9d0-822485860400").bytes_le
 STATISTICS = UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 
 
-def floats(values, properties=None):
+def floats(values, properties=None, shape=None, is_goal=False):
     values = np.asarray(values, "<f4")
-    return packed(1, values.shape) + nested(4, nested(1, values.tobytes())) + packed(6, properties or [1] * values.ndim)
+    data, properties = nested(4, nested(1, values.tobytes())), packed(6, properties or [1] * values.ndim)
+    return packed(1, shape or values.shape) + data + properties + whole(7, is_goal)
+
+
+def grid(cells, package):
+    """Packages 3.0.0 to 4.0.0 declare the channels first, and go on sending them last."""
+    if package < "3":
+        return floats(cells, (2, 2, 1))
+    first = np.moveaxis(cells, -1, 0)
+    return floats(first if package.partition("-")[0] > "4.0.0" else cells, (1, 2, 2), first.shape)
 
 
 def camera(pixels, channels_first):
@@ -80,7 +89,8 @@ class Academy:
         self.agents, self.ids, self.parameters, self.on_reset = [], count(1), {}, lambda: None
         self.ledger, self.engine, self.steps, self.package_version = Counter(), {}, 0, package_version
         self._rows, self._asking, self._told, self._outbox = defaultdict(list), defaultdict(list), set(), b""
-        self._brains = {}
+        self._unanswered = Counter()
+        self._brains, self.history = {}, []  # the ledger as it was with each of the first messages
         self._channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
         self._call = self._channel.unary_unary("/communicator_objects.UnityToExternalProto/Exchange")
         capabilities = nested(8, *(whole(number, 1) for number in (1, 2, 3, 4, 6, 7)))
@@ -124,6 +134,7 @@ class Academy:
             self.ledger["reward"] += agent.reward
             self.ledger["truncations" if interrupted else "deaths" if done else "decisions"] += 1
             self.ledger["births"] += not agent.has_decided
+        self._unanswered.update({} if done else {"decisions": 1, "births": 1, "reward": agent.reward})
         agent.reward = agent.group_reward = 0
         if not done:
             agent.has_decided = True
@@ -142,6 +153,9 @@ class Academy:
                 nested(2, *self._brains.values()) * bool(self._brains)
             )
             self._rows, self._outbox, self._brains = defaultdict(list), b"", {}
+            if len(self.history) < 100:
+                self.history.append(dict(self.ledger, asking=self._unanswered))
+            self._unanswered = Counter()
             self._obey(inside(self.exchange(output), 1))
         for agent in active:
             agent.steps += 1
@@ -153,11 +167,11 @@ class Academy:
         self._read_channels(b"".join(given[5]))
         if given[4] == [1]:
             self.ledger["resets"] += 1
-            for key in ("decisions", "births", "deaths", "truncations", "reward") * (self.ledger["resets"] == 2):
-                self.ledger[f"early_{key}"] = self.ledger[key]
             self.on_reset()
             for agent in self.agents:
                 agent.restart()
+            for agent, forbidden in (pair for own in asking.values() for pair in own):  # they are still owed an action
+                self._apply(agent, forbidden, [0.0] * agent.continuous, [0] * len(agent.branches))
             return
         actions = {inside(entry, 1).decode(): fields(inside(entry, 2))[1] for entry in given[1]}
         for name, own in asking.items():

@@ -34,6 +34,7 @@ def main():
             academy.ledger["seconds"] = time.perf_counter() - started
             if options.ledger:
                 account = {"arguments": sys.argv[1:], "engine": academy.engine, "answers": academy.answers}
+                account |= {"history": academy.history, "areas": academy.num_areas}
                 options.ledger.mkdir(exist_ok=True)
                 (options.ledger / f"{os.getpid()}.json").write_text(json.dumps(dict(academy.ledger) | account))
 

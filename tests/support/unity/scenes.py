@@ -1,7 +1,7 @@
 """Scenes for the player. Each sets itself up, and returns what runs after every step."""
 
 import numpy as np
-from academy import Agent, camera, floats
+from academy import Agent, camera, floats, grid
 
 
 class Recaller(Agent):
@@ -38,6 +38,31 @@ def respawn(agents, chance):
             agent.enable()
 
 
+class Balancer(Agent):
+    """At first it falls within a few steps, and once it has learnt, never."""
+
+    name, branches, max_step = "Balance", (3,), 200
+
+    def begin(self):
+        self.lean = self.random.uniform(-0.3, 0.3)
+
+    def sensors(self):
+        return [floats([self.lean])]
+
+    def act(self, continuous, discrete):
+        self.lean += 0.3 * self.lean + 0.3 * (discrete[0] - 1) + self.random.gauss(0, 0.05)
+        self.reward += 0.1 if abs(self.lean) < 1 else -1
+        self.academy.answers.append((self.academy.ledger["decisions"], abs(self.lean) < 1))
+        if abs(self.lean) >= 1:
+            self.end_episode()
+
+
+def balance(academy, size):
+    for _ in range(size):
+        Balancer(academy)
+    return lambda: None
+
+
 class Fighter(Agent):
     name, branches = "Fighter", (3,)
 
@@ -50,6 +75,7 @@ class Fighter(Agent):
         return [floats([self.gap == 0, self.gap == 1, self.gap == 2])]
 
     def act(self, continuous, discrete):
+        self.academy.answers.append((self.academy.ledger["decisions"], discrete[0] == self.gap, self.team))
         if discrete[0] == self.gap and self.random.random() < 0.3:
             self.ring.strikes.append(self.team)
 
@@ -122,9 +148,9 @@ class Watcher(Wanderer):
     def sensors(self):
         rng, is_new = np.random.default_rng(self.random.getrandbits(32)), self.academy.package_version >= "3"
         entities = rng.normal(size=(5, 3)) * (np.arange(5) < rng.integers(6))[:, None]
-        grid = floats(rng.random((2, 6, 7)), (1, 2, 2)) if is_new else floats(rng.random((6, 7, 2)), (2, 2, 1))
+        cells, goal = grid(rng.random((6, 7, 2)), self.academy.package_version), floats([1, 0], is_goal=True)
         pixels = rng.integers(256, size=(9, 12, 3), dtype=np.uint8)
-        return [floats(entities, (4, 1)), camera(pixels, is_new), grid, *super().sensors()]
+        return [floats(entities, (4, 1)), camera(pixels, is_new), cells, goal, *super().sensors()]
 
 
 def zoo(academy, size):
@@ -145,9 +171,14 @@ def faulty(academy, size, **fields):
     return lambda: None
 
 
+CELLS = np.arange(90).reshape(5, 6, 3)
 SCENES = {
     "recall": recall,
     "duel": duel,
+    "balance": balance,
+    "watch": lambda academy, size: [Watcher(academy) for _ in range(size)] and (lambda: respawn(academy.agents, 1)),
+    "masked": lambda academy, size: faulty(academy, size, forbidden=lambda self: [True, False]),
+    "grid": lambda academy, size: faulty(academy, size, sensors=lambda self: [grid(CELLS, academy.package_version)]),
     "zoo": zoo,
     "plain": faulty,
     "empty": lambda academy, size: faulty(academy, 0),

@@ -13,6 +13,12 @@ def seed_globals(*entropy: int) -> None:
     random.seed(for_python)
 
 
+def seed_quickly(seed: int) -> None:
+    """For once a decision, with a seed that is random already."""
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
 @contextmanager
 def restoring_globals() -> Iterator[None]:
     """Or a script that draws its next settings after each run would draw the same ones for ever."""

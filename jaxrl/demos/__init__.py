@@ -1,0 +1,1 @@
+"""Demonstrations: tables, Unity's recordings and Minari data sets, held to a group's spaces."""

@@ -1,0 +1,87 @@
+"""Recording, cloning, and imitation during PPO."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.storage.checkpoints import open_latest
+from tests.support.runs import ROOT, TINY, assert_refused, run_cli, stored_arrays
+from tests.support.teachers import remembered
+
+TEACHERS = f"{ROOT}/tests/support/teachers.py"
+MATCH = {"env": {"id": f"{TEACHERS}:Match", "num_envs": 8}, "network": {"hidden": 16, "memory": "none"}}
+
+
+def test_a_clone_remembers_across_rows_and_is_an_ordinary_run(capsys):
+    Path("d.csv").write_text(remembered(60))
+    keys = [f"env.id={TEACHERS}:Remember", "network.hidden=16", "ppo.sequence_length=3", "ppo.learning_rate=0.01"]
+    result = run_cli(capsys, "clone", "d.csv", *keys, "--run-dir", "a")
+    assert result.status == 0 and "12 of the lives are held out" in result.out and "accuracy 100.0%" in result.out
+    scores = jaxrl.evaluate("a", episodes=20, deterministic=True)
+    assert scores["life_return"] == scores["life_length"]
+    last = jaxrl.train(run_dir="a", resume=True, total_steps=1, env={"num_envs": 2}).metrics[-1]
+    assert last["life_return"] > 0.9 * last["life_length"]
+
+
+def test_a_table_alone_gives_a_policy_and_says_what_it_lacks(capsys):
+    Path("d.csv").write_text("life,obs,action\n" + "".join(f"1,{x},{10.5 + x}\n" for x in [-1, 1, 0] * 30))
+    run = jaxrl.clone("d.csv", network={"hidden": 16, "memory": "none"})
+    assert run.metrics[-1]["held_out/error"] < 0.1 * run.metrics[-1]["held_out/constant_error"]
+    assert jaxrl.load_policy(run.dir).act({0: np.float32([1])}, deterministic=True)[0] == pytest.approx(11.5, abs=0.1)
+    assert_refused(run_cli(capsys, "eval", run.dir), "cloned from a table alone")
+
+
+def test_a_run_is_recorded_on_other_episodes_than_it_is_tested_on(capsys, finished_run):
+    assert run_cli(capsys, "record", finished_run.dir, "--episodes", 3, "-o", "d.csv").status == 0
+    jaxrl.evaluate(finished_run.dir, episodes=3, decisions="e.csv")
+    recorded, tested = (Path(name).read_text().splitlines() for name in ("d.csv", "e.csv"))
+    assert recorded[0] == tested[0] and recorded != tested
+
+
+@pytest.mark.parametrize("signal", ["gail", "cloning"])
+def test_a_signal_teaches_what_the_worlds_reward_is_against(capsys, signal):
+    jaxrl.record(f"{TEACHERS}:mirror", "d.csv", MATCH, episodes=10)
+    assert "50 decisions in 10 lives, with a mean return of -5" in capsys.readouterr().out
+    ppo = {"rollout_length": 16, "optimizer": "adam", "learning_rate": 0.01}
+    run = jaxrl.train(MATCH, total_steps=4000, ppo=ppo, signals={signal: {"demos": "d.csv"}, "world_reward": False})
+    assert run.metrics[-1]["life_return"] < -3.5 and run.metrics[-1][f"signals/{signal}/loss"] > 0
+
+
+@pytest.mark.long
+def test_a_run_that_imitates_resumes_exactly_and_opens_without_its_demonstrations(finished_run):
+    jaxrl.record(finished_run.dir, "d.csv", episodes=3)
+    config = TINY | {"signals": {"gail": {"demos": "d.csv"}, "cloning": {"demos": "d.csv", "steps": 700}}}
+    whole = jaxrl.train(config)
+    halves = jaxrl.train(config, total_steps=400)
+    jaxrl.train(run_dir=halves.dir, resume=True, total_steps=TINY["total_steps"])
+    np.testing.assert_equal(stored_arrays(halves.dir), stored_arrays(whole.dir))
+    assert whole.metrics[0]["signals/cloning/loss"] > whole.metrics[-1]["signals/cloning/loss"] == 0
+    Path("d.csv").unlink()
+    assert jaxrl.evaluate(whole.dir, episodes=2)["episodes"] == 2
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+def test_init_from_takes_the_actor_of_an_export_or_of_another_critic(finished_run, is_export, capsys):
+    source = jaxrl.export(finished_run.dir, "p.safetensors") if is_export else finished_run.dir
+    config = TINY | {"network": {} if is_export else {"critic": "separate"}, "total_steps": 1}
+    run = jaxrl.train(config, init_from=source, **{"ppo.learning_rate": 0})
+    before, after = (open_latest(own.dir).read("policy") for own in (finished_run, run))
+    for name in (name for name in before if "/params/" in name):
+        assert np.array_equal(before[name], after[name]) != ("/critic/" in name)
+    assert "the critic of 'agent', which starts afresh" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        (["signals.gail=true"], "signals.gail.demos is missing"),
+        (["signals.gail.demos=e.csv"], "Did you mean 'd.csv'?"),
+        (["signals.cloning.demos=d.csv"], "d.csv, row 2, column obs"),
+        (["signals.world_reward=false"], "nothing to learn from"),
+    ],
+)
+def test_signals_that_cannot_work_are_refused(capsys, keys, named):
+    Path("d.csv").write_text(remembered(2))
+    assert_refused(run_cli(capsys, "train", "walk", *keys), named)
