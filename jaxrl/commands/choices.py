@@ -20,7 +20,7 @@ from jaxrl.runtime.cores import split_cpu
 from jaxrl.runtime.devices import find_device
 
 _OF_A_SCENE = ("unity.buffer_size", "ppo.rollout_length", "ppo.minibatch_size", "ppo.sequence_length", "seed")
-_SETTLED = ("groups.", "total_steps", "self_play.enabled")
+_SETTLED = ("groups.", "total_steps", "self_play.enabled", "self_play.both_sides")
 _LEAST_SHARE = 128  # decisions of a minibatch, below which a core would do more summing of gradients than learning
 
 

@@ -77,6 +77,8 @@ def for_behaviours(config: Config, present: Collection[str]) -> Config:
     own = validate(merged(translate(config.mlagents, present), config._overrides, _SAMPLERS), {})
     keys = {f"unity.{key}": getattr(own.unity, key) for key in ("buffer_size", "padded_to", "model_every")}
     config = config.with_keys(keys | {"checkpoint.keep": own.checkpoint.keep, "env.params": own.env.params})
+    if config.is_set("self_play.both_sides"):  # by the run that is resumed
+        own = own.with_keys({"self_play.both_sides": config.self_play.both_sides})
     return config.model_copy(update={"total_steps": own.total_steps, "self_play": own.self_play})
 
 

@@ -245,6 +245,9 @@ class SelfPlayConfig(Section):
     """How a past opponent is drawn. `hardest` favours those that the latest policy does worst against."""
     turn_length: Count | None = None
     """Teams take turns to learn, for this many decisions each. With `null` the side is drawn for each episode."""
+    both_sides: bool = False
+    """While teams take turns, the others learn too from the episodes in which the latest policy plays them. A Unity
+    scene turns it on if all its teams have the same behaviours."""
     initial_elo: Number = 1200
     """Everyone's first rating."""
     elo_k: Positive = 16

@@ -57,8 +57,8 @@ def _as_then_translated(config: Config, earlier: NetworkConfig, resumes: bool) -
 
 
 def _with_learning_of(earlier: Config, config: Config) -> Config:
-    if not config.is_set("unity.float_images"):
-        config = config.with_keys({"unity.float_images": earlier.unity.float_images})
+    keys = {"unity.float_images": earlier.unity.float_images, "self_play.both_sides": earlier.self_play.both_sides}
+    config = config.with_keys({name: value for name, value in keys.items() if not config.is_set(name)})
     sections = ("network", "ppo", "signals")
     return config.model_copy(update={name: _filled(getattr(config, name), getattr(earlier, name)) for name in sections})
 

@@ -21,6 +21,9 @@ class Worlds:
         """With the keys filled in that only the running worlds can tell."""
         return config
 
+    def rewind(self, ticks: int) -> None:
+        """Before a policy's first rollout ever: begin with up to that many ticks of random play that are past."""
+
     def last_infos(self) -> list[LastInfo]:
         """Of the lives and episodes that ended in the latest rollout."""
         return []

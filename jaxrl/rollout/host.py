@@ -126,6 +126,9 @@ class HostCollector(Collector):
                     raise diverged(name)  # here, or the environment would get the blame
         self._players.raise_failures()
         self.worlds.send(lane)
+        if self.worlds.is_replaying:
+            taken = jax.tree.map(np.array, exchange.actions)  # JAX may read them after the next tick has written
+            self._stored = self._steps.overrule(self._stored, taken, place)
 
     def _finish_tick(self, time: int, lane: int, lost: list[int]) -> None:
         rows, tick = self._rows[lane], self._lanes[lane].tick

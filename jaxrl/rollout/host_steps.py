@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.arrays.masking import where_slots
+from jaxrl.policy.distribution import Distribution
 from jaxrl.rollout.acting import rollout_keys
 from jaxrl.rollout.kept_memories import keep
 from jaxrl.rollout.players import Players, Question, SlotMemory
 from jaxrl.rollout.trajectory import Decision
+from jaxrl.runtime.devices import jit_for_once
 from jaxrl.selfplay.opponents import Matchup, Opponents, draw_matchups
 from jaxrl.slots.events import View
 
@@ -33,6 +35,7 @@ class HostSteps:
         self.draw = jax.jit(self._draw)
         self.act = jax.jit(self._act, donate_argnums=0)
         self.values = jax.jit(self._values)
+        self.overrule = jit_for_once(self._overrule, donate_argnums=0)
 
     def blank(self) -> dict[str, Stored]:
         blank = {}
@@ -88,6 +91,19 @@ class HostSteps:
             )
             actions[name] = jax.tree.leaves(players.models[name].group.actions.for_env(decision.choice.action))
         return stored, actions
+
+    def _overrule(self, stored: dict[str, Stored], taken: dict[str, Any], place: Any) -> dict[str, Stored]:
+        """Discrete actions that were drawn evenly from the allowed ones take the place of the tick's own."""
+        stored, (time, first) = dict(stored), place
+        for name, actions in taken.items():
+            layout, decisions = self._players.models[name].group.actions, stored[name].decisions
+            action, mask = jax.vmap(layout.from_env)(actions), _rows(decisions.mask[time], first, len(actions))
+            even = Distribution.of(jnp.zeros(mask.shape, jnp.float32), jnp.zeros(0, jnp.float32), mask, layout)
+            old, new = (decisions.choice.action, decisions.choice.log_prob), (action, even.log_prob(action))
+            action, log_prob = jax.tree.map(partial(_put, start=[time, first]), old, new)
+            choice = decisions.choice.replace(action=action, log_prob=log_prob)
+            stored[name] = stored[name].replace(decisions=decisions.replace(choice=choice))
+        return stored
 
     def _values(
         self, stored: dict[str, Stored], weights: Any, asked: dict[str, Question], remembers: Any, first: Any

@@ -52,7 +52,8 @@ class League:
         if settings.sampling == "hardest":
             weights = weights * (_LEAST_HARDNESS + (1 - self.scores) ** 2)
         chances = np.append(settings.latest_share, (1 - settings.latest_share) * weights / weights.sum())
-        return Opponents(self.pool, chances.astype(np.float32), np.int32(self.turn if settings.turn_length else ANY))
+        side = np.int32(self.turn if settings.turn_length else ANY)
+        return Opponents(self.pool, chances.astype(np.float32), side, settings.both_sides)
 
     def record(self, table: np.ndarray) -> dict[str, float | None]:
         """Rate a rollout's matches, given as `matches.score_table`."""

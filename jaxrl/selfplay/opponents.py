@@ -19,11 +19,12 @@ LATEST = -1  # as an opponent: the policy that is learning
 
 
 class Opponents(struct.PyTreeNode):
-    """All of it is traced, so that changing the opponents compiles nothing."""
+    """What changes within a run is traced, so that changing the opponents compiles nothing."""
 
     pool: dict[str, Weights]  # by group, stacked [place]
     chances: chex.Array  # [1 + place] of meeting the latest policy, and each of the pool
     side: Any  # the team that the latest policy has to take, or ANY; a scalar, or [world]
+    both_sides: bool = struct.field(pytree_node=False, default=False)  # the others learn too, where they are LATEST
 
 
 class Matchup(struct.PyTreeNode):
@@ -37,9 +38,9 @@ class Matchup(struct.PyTreeNode):
         return (team != self.side[..., None]) & (self.opponent != LATEST)[..., None]
 
     def learns(self, team: jax.Array, opponents: Opponents) -> jax.Array:
-        """Against itself the latest policy learns on both sides, unless the teams take turns."""
+        """Against itself the latest policy learns on both sides, unless the teams take strict turns."""
         turn = opponents.side[..., None]
-        return ~self.is_opponent(team) & ((turn == ANY) | (team == turn))
+        return ~self.is_opponent(team) & (opponents.both_sides | (turn == ANY) | (team == turn))
 
 
 def draw_matchups(

@@ -85,6 +85,8 @@ class Trainer:
 
     def reset(self, key: jax.Array, update: int, conditions: Conditions) -> Episodes:
         """New episodes, for a run that has had `update` updates."""
+        if not update and not self.setup.config.init_from:
+            self.collector.worlds.rewind(self.collector.length)
         self.collector.open([self.setup.config.seed, TRAINING_STREAM, update], conditions)
         arguments = self.layout.place((key, conditions), SHARED)
         if not self._reset:

@@ -66,9 +66,10 @@ def test_the_result_is_declared_and_only_otherwise_goes_by_the_returns(declares,
     assert own.ratings[:2, 0].tolist() == ratings
 
 
-@pytest.mark.parametrize("turn", [ANY, 1])
-def test_each_episode_has_one_opponent_with_its_own_weights_and_memory_which_is_not_trained(turn):
-    opponents = Opponents({"agent": np.arange(3)}, np.array([0.25, 0.5, 0, 0.25], np.float32), np.int32(turn))
+@pytest.mark.parametrize(("turn", "both_sides"), [(ANY, False), (1, False), (1, True)])
+def test_each_episode_has_one_opponent_with_its_own_weights_and_memory_which_is_not_trained(turn, both_sides):
+    chances = np.array([0.25, 0.5, 0, 0.25], np.float32)
+    opponents = Opponents({"agent": np.arange(3)}, chances, np.int32(turn), both_sides)
     trajectory = jax.device_get(rollout(Match(), opponents, worlds=100, ticks=12)[0])
     group, side, opponent = trajectory.groups["agent"], trajectory.matchups.side, trajectory.matchups.opponent
     assert (opponent.reshape(4, 3, -1) == opponent[::3, None]).all() and (opponent[0] != opponent[3]).any()
@@ -76,7 +77,7 @@ def test_each_episode_has_one_opponent_with_its_own_weights_and_memory_which_is_
     assert set(side.ravel()) == ({0, 1} if turn == ANY else {turn})
     acting, is_other = group.presence.acting, group.presence.team != side[..., None]
     frozen = acting & is_other & (opponent >= 0)[..., None]
-    np.testing.assert_array_equal(group.trained, acting & ~(frozen if turn == ANY else is_other))
+    np.testing.assert_array_equal(group.trained, acting & ~(frozen if turn == ANY or both_sides else is_other))
     time, world, _ = np.nonzero(frozen)
     expected = np.stack([opponent[time, world], time % 3 % 2], axis=1)
     np.testing.assert_array_equal(group.decision.choice.action.discrete[frozen], expected)

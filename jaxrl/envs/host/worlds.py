@@ -45,6 +45,11 @@ class HostWorlds(Worlds, ABC):
         self.infos = InfoLog(self.warn)
         self.stat_names = self.infos.names
 
+    @property
+    def is_replaying(self) -> bool:
+        """After `rewind`. `send` then overwrites the actions in `exchange` with those that were taken."""
+        return False
+
     def note(self, info: LastInfo) -> None:
         self.infos.note(info)
 

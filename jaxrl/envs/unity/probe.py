@@ -1,7 +1,8 @@
 """A few ticks of random play, which show what a scene holds. The user declares none of it."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,14 @@ from jaxrl.envs.unity.scene import Rows, Scene
 from jaxrl.errors import ContractError
 
 _TICKS = 64
-_BUSY_TICKS, _BUSY_DECISIONS = 12, 300  # a crowded scene shows itself sooner, and none of this play is learnt from
+_BUSY_TICKS, _BUSY_DECISIONS = 12, 300  # a crowded scene shows itself sooner
 _FEWEST_TICKS, _ENOUGH_LIVES = 8, 30  # and so does one of short lives
 _MOST_TICKS = 2000  # to wait for a first decision, or for self-play's second team
+
+
+class Played(NamedTuple):
+    heard: dict[Scene, Rows]
+    actions: dict[Scene, list[Any]]  # one for each row that was not terminal
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Probe:
     lengths: list[int] = field(default_factory=list)  # and of each life that has ended
     parties: int = 0
     ticks: int = 0
+    played: deque[Played] = field(default_factory=lambda: deque(maxlen=_TICKS))  # the latest ticks
     unanswered: dict[Scene, Rows] = field(default_factory=dict)  # the last message
 
     def admit(self, behaviour: Behaviour) -> int:
@@ -37,12 +44,16 @@ class Probe:
         self.teams.add(behaviour.team)
         return behaviour.team
 
-    def decisions_a_tick(self, one_team: bool) -> float:
-        """Of the busiest group."""
-        totals: Counter[object] = Counter()
-        for (name, team), count in self.decisions.items():
-            totals[name, team * one_team] += count
-        return max(totals.values()) / self.ticks
+    def decisions_a_tick(self, share_of_others: float) -> float:
+        """Of the busiest group and team, with that share of the group's on the other teams."""
+        totals: Counter[str] = Counter()
+        for (name, _), count in self.decisions.items():
+            totals[name] += count
+        counts = (own + share_of_others * (totals[name] - own) for (name, _), own in self.decisions.items())
+        return max(counts) / self.ticks
+
+    def is_symmetric(self) -> bool:
+        return len(self.decisions) == len(self.behaviours) * len(self.teams)
 
     def follow_lives(self, scene: Scene, rows: Rows) -> None:
         for behaviour, row in rows:
@@ -88,6 +99,8 @@ def probe(fleet: Fleet, config: Config) -> Probe:
                 if found.teams
                 else f"The scene connected, but never asked for a decision in {_MOST_TICKS:,} steps."
             )
+        actions = {scene: [behaviour.any_action(row, rng) for behaviour, row, _ in asked[scene]] for scene in asked}
         for scene, requests in asked.items():
-            scene.act((behaviour, behaviour.any_action(row, rng)) for behaviour, row, _ in requests)
+            scene.act(zip((behaviour for behaviour, _, _ in requests), actions[scene], strict=True))
+        found.played.append(Played(heard, actions))
         heard = fleet.gather()

@@ -1,6 +1,7 @@
 """Unity's scenes as host worlds: one tick is one message of each scene, and each party is a world."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.fleet import Fleet
 from jaxrl.envs.unity.parties import Asked, Roster
-from jaxrl.envs.unity.probe import Probe
+from jaxrl.envs.unity.probe import Played, Probe
 from jaxrl.envs.unity.scene import Rows, Scene
 from jaxrl.errors import ContractError
 from jaxrl.slots.spec import WorldSpec
@@ -40,6 +41,7 @@ class UnityWorlds(HostWorlds):
         self._admitted: set[Behaviour] = set()
         self._asked: dict[Scene, Asked] = {}
         self._to_reset: set[Scene] = set()
+        self._replayed: deque[Played] = deque()  # the survey's ticks that are still to be gone through
         self._rng = np.random.default_rng(config.seed)
 
     def settled(self, config: Config) -> Config:
@@ -47,13 +49,23 @@ class UnityWorlds(HostWorlds):
         config = config.with_keys({"unity.package_version": self._fleet.scenes[0].package_version})
         if config.unity.padded_to:
             config = without_padding(config, self._found.fill(config.unity.padded_to))
-        ppo, self_play = config.ppo, config.self_play
+        if config.self_play.enabled:
+            config = _with_turns(config, self._found)
         if config.unity.buffer_size:
-            ticks = math.ceil(config.unity.buffer_size / self._found.decisions_a_tick(one_team=self_play.enabled))
-            ppo = ppo.model_copy(update={"rollout_length": min(ticks, _LONGEST_ROLLOUT)})
-        if self_play.enabled and not self_play.turn_length:  # the parties of a match cannot draw their sides together
-            self_play = self_play.model_copy(update={"turn_length": math.ceil(config.total_steps / _TURNS_A_RUN)})
-        return config.model_copy(update={"ppo": ppo, "self_play": self_play})
+            self_play = config.self_play
+            learnt_from = self_play.both_sides * self_play.latest_share if self_play.enabled else 1
+            ticks = math.ceil(config.unity.buffer_size / self._found.decisions_a_tick(learnt_from))
+            config = config.with_keys({"ppo.rollout_length": min(ticks, _LONGEST_ROLLOUT)})
+        return config
+
+    def rewind(self, ticks: int) -> None:
+        """A new policy draws discrete actions as the survey did. Its continuous ones are spread otherwise."""
+        if not any(behaviour.continuous for behaviour in self._found.behaviours.values()):
+            self._replayed = deque(self._found.played, maxlen=ticks)
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._replayed)
 
     def start(self, stream: Sequence[int]) -> None:
         """The scenes go on from the survey. A reset would hand every agent an action of zeros, whatever its mask."""
@@ -65,10 +77,15 @@ class UnityWorlds(HostWorlds):
             self._tell_lessons()
         for scene in self._fleet.scenes:
             scene.was_reset, scene.ticks = False, 0
-        self._fleet.statistics.take()
-        self._record(self._found.unanswered)
+        if not self._replayed:
+            self._fleet.statistics.take()
+        self._found.played.clear()
+        self._record_survey()
 
     def send(self, lane: int) -> None:
+        if self._replayed:
+            self._take_survey_actions()
+            return
         actions: dict[Any, Any] = {}
         for index in self._reported:
             actions |= self.runner.tables[index].actions()
@@ -83,6 +100,10 @@ class UnityWorlds(HostWorlds):
                 )
 
     def receive(self, lane: int) -> list[int]:
+        if self._replayed:
+            self._replayed.popleft()
+            self._record_survey()
+            return []
         heard = self._fleet.gather(allow_restart=self._allow_restart)
         lost = []
         for scene in self._fleet.scenes:
@@ -97,6 +118,16 @@ class UnityWorlds(HostWorlds):
 
     def close(self) -> None:
         self._fleet.close()
+
+    def _record_survey(self) -> None:
+        self._record(self._replayed[0].heard if self._replayed else self._found.unanswered)
+
+    def _take_survey_actions(self) -> None:
+        for scene, actions in self._replayed[0].actions.items():
+            for (_, _, who), (action,) in zip(self._asked[scene], actions, strict=True):
+                if who:
+                    place = self.runner.tables[who.party.index].living[who]
+                    place.slots.actions[place.slot] = action
 
     def _record(self, heard: dict[Scene, Rows]) -> None:
         self._asked = {scene: self._roster.read(scene, rows) for scene, rows in heard.items()}
@@ -129,3 +160,10 @@ class UnityWorlds(HostWorlds):
         self._fleet.set_lessons(self._lessons)
         if self._config.unity.reset_on_lesson:
             self._to_reset.update(self._fleet.scenes)
+
+
+def _with_turns(config: Config, found: Probe) -> Config:
+    """The parties of a match cannot draw their sides together."""
+    turn_length = config.self_play.turn_length or math.ceil(config.total_steps / _TURNS_A_RUN)
+    both_sides = config.self_play.both_sides if config.is_set("self_play.both_sides") else found.is_symmetric()
+    return config.with_keys({"self_play.turn_length": turn_length, "self_play.both_sides": both_sides})

@@ -55,8 +55,8 @@ def test_every_row_of_every_kind_is_accounted_for_once(monkeypatch):
     accounts, last = ledgers(), run.metrics[-1]
 
     def total(key):
-        """From the survey's last message on. Those who decide in that are born to the trainer."""
-        starts = [(own, own["history"][63]) for own in accounts]
+        """From a rollout before the survey's last message on. Those who decide then are born to the trainer."""
+        starts = [(own, own["history"][63 - SMALL["ppo"]["rollout_length"]]) for own in accounts]
         since = sum(own[key] - start.get(key, 0) for own, start in starts)
         return since + sum(start["asking"].get(key, 0) for _, start in starts)
 
