@@ -6,6 +6,7 @@ import jax
 
 from jaxrl.deploy.sample import Sample
 from jaxrl.deploy.scoring import Scorer
+from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.rollout.collector import PlayersFor
 from jaxrl.rollout.play import Playing, Rollouts
@@ -19,6 +20,11 @@ class Evaluator:
 
     def __init__(self, worlds: Worlds, keeps_decisions: bool = False, jit: Callable = jax.jit) -> None:
         self._worlds, self._playing = worlds, Playing(worlds, _ROLLOUT_LENGTH, keeps_decisions, jit)
+
+    def compile_ahead(self, players_for: PlayersFor) -> None:
+        """For `episodes`, if the worlds are JAX's."""
+        if isinstance(self._worlds, JaxWorlds):
+            self._playing.compile_ahead(players_for)
 
     def episodes(self, players_for: PlayersFor, seed: int, wanted: int) -> Sample:
         """The first `wanted` of the seed's test set, a batch at a time, if the worlds can play given cases."""

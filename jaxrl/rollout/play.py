@@ -17,7 +17,7 @@ from jaxrl.rollout.episode_stats import EpisodeStats, accumulate
 from jaxrl.rollout.factory import collector_for
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.runtime.devices import jit_for_once
+from jaxrl.runtime.devices import compiled_meanwhile, jit_for_once
 from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
 
@@ -37,23 +37,30 @@ class Playing:
 
     def __init__(self, worlds: Worlds, length: int, keeps_decisions: bool = True, jit: Callable = jax.jit) -> None:
         self._collector, self._keeps_decisions = collector_for(worlds, length), keeps_decisions
-        self._reset = jit_for_once(lambda *arguments: self._collector.reset(self._with(arguments[1]), *arguments))
-        self._rollout = jit(self._one_rollout)
+        self._reset, self._rollout = jit_for_once(self._first_state), jit(self._one_rollout)
+
+    def compile_ahead(self, players_for: PlayersFor) -> None:
+        """For JAX worlds that will play cases. It returns once they are traced."""
+        worlds, key = self._collector.worlds, jax.eval_shape(jax.random.key, 0)
+        _, conditions = self._take_on(players_for, range(worlds.count))
+        reset = self._reset.lower(key, conditions)
+        carry = reset.out_info[0], jax.eval_shape(partial(EpisodeStats.zeros, worlds.spec, worlds.count)), key
+        self._reset = compiled_meanwhile(reset)
+        self._rollout = compiled_meanwhile(self._rollout.lower(self._players.weights, carry, conditions))
 
     def rollouts(self, players_for: PlayersFor, seed: int, cases: range | None = None) -> Rollouts:
         """With `cases`, each world's first episode is one of them, and its number and the seed alone decide it."""
         collector, worlds = self._collector, self._collector.worlds
-        numbers = None if cases is None else np.array([*cases, *[-1] * (worlds.count - len(cases))], np.int32)
-        players_for = players_for if numbers is None else partial(_on_their_sides, players_for, numbers)
-        self._players = players = players_for(worlds.spec)
-        root = jax.random.fold_in(jax.random.key(seed), EVALUATION_STREAM)
-        conditions = Conditions(None, players.opponents, numbers)
+        players_for, conditions = self._take_on(players_for, cases)
+        players = self._players
         collector.open([seed, EVALUATION_STREAM], conditions)
-        state, faults = self._reset(jax.random.fold_in(root, 2), conditions)
+        state, faults, root = self._reset(jax.random.key(seed), conditions)
         raise_first(faults)
         stats, spec, key = None, None, root
         for number in count():
-            feed = collector.prepare(players_for, jax.random.fold_in(root, number), conditions)
+            feed: Feed = conditions
+            if not collector.is_compiled:
+                feed = collector.prepare(players_for, jax.random.fold_in(root, number), conditions)
             if spec is not worlds.spec:
                 spec = worlds.spec
                 stats = grown(stats, jax.eval_shape(partial(EpisodeStats.zeros, spec, worlds.count)))
@@ -63,8 +70,19 @@ class Playing:
                 raise_first(faults)
             yield trajectory, sums
 
-    def _with(self, conditions: Conditions) -> Players:
-        return replace(self._players, opponents=conditions.opponents)
+    def _take_on(self, players_for: PlayersFor, cases: range | None) -> tuple[PlayersFor, Conditions]:
+        worlds = self._collector.worlds
+        numbers = None if cases is None else np.array([*cases, *[-1] * (worlds.count - len(cases))], np.int32)
+        players_for = players_for if numbers is None else partial(_on_their_sides, players_for, numbers)
+        self._players = players_for(worlds.spec)
+        return players_for, Conditions(None, self._players.opponents, numbers)
+
+    def _first_state(self, key: jax.Array, conditions: Conditions) -> tuple[PlayState | None, Faults, jax.Array]:
+        root, players = (
+            jax.random.fold_in(key, EVALUATION_STREAM),
+            replace(self._players, opponents=conditions.opponents),
+        )
+        return *self._collector.reset(players, jax.random.fold_in(root, 2), conditions), root
 
     def _one_rollout(
         self, weights: Mapping[str, Weights], carry: _Carry, feed: Feed

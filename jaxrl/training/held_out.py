@@ -43,15 +43,24 @@ class HeldOut:
         if not ours.keys() & setup.learning.keys() or any(trained.get(name, own) != own for name, own in ours.items()):
             raise ConfigError(f"With eval.kwargs the world has other groups or spaces: {ours}, and not {trained}.")
 
-    def score(self, setup: Setup, weights: Mapping[str, Weights]) -> Metrics:
-        if (names := tuple(weights)) not in self._built:
+    def prepare(self, setup: Setup, weights: Mapping[str, Weights]) -> tuple[Evaluator, PlayersFor]:
+        """Called before a run's first update, it compiles while that is traced."""
+        if is_new := (names := tuple(weights)) not in self._built:
             self._built[names] = Evaluator(self._worlds, jit=partial(jit_for_once, level=1)), self._players(setup)
-        (evaluator, players_for), settings = self._built[names], setup.config.eval
+        evaluator, players_for = self._built[names]
+
+        def with_weights(spec: WorldSpec) -> Players:
+            return replace(players_for(spec), weights=weights)
+
+        if is_new:
+            with restoring_globals():
+                evaluator.compile_ahead(with_weights)
+        return evaluator, with_weights
+
+    def score(self, setup: Setup, weights: Mapping[str, Weights]) -> Metrics:
+        (evaluator, players_for), settings = self.prepare(setup, weights), setup.config.eval
         with restoring_globals():
-            sample = evaluator.episodes(
-                lambda spec: replace(players_for(spec), weights=weights), settings.seed, settings.episodes
-            )
-        return sample.result(with_spread=False)
+            return evaluator.episodes(players_for, settings.seed, settings.episodes).result(with_spread=False)
 
     def _players(self, setup: Setup) -> PlayersFor:
         """Under self-play they meet random play, since a policy is always even with itself."""

@@ -16,6 +16,7 @@ from benchmarks.timing import Findings
 from jaxrl.reporting.metrics_file import read_metrics
 
 SCRIPTS = Path(__file__).parents[1]
+_EVALUATING, _STARTS = ["eval.every=100k"], 5
 
 
 def follow_run(arguments: list[str], cache: str) -> Generator[tuple[float, dict[str, Any]], None, None]:
@@ -42,13 +43,15 @@ def follow_run(arguments: list[str], cache: str) -> Generator[tuple[float, dict[
 
 
 def cost_of_evaluating(found: Findings) -> None:
-    """Within one default run, since two differ by more: how much longer the updates take that end in an evaluation."""
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("a cold", "a warm"):
-            seconds, lines = zip(*follow_run(["eval.every=100k"], cache), strict=True)
+    """Two whole runs differ by more than this. So it is the later start, plus the longer updates within one run."""
+    with tempfile.TemporaryDirectory() as warm:
+        for state, cache in (("a cold", None), ("a warm", warm)):
+            seconds, lines = zip(*follow_run(_EVALUATING, warm), strict=True)
             gaps, evaluated = np.diff(seconds), np.array(["eval/episodes" in line for line in lines[1:]])
-            added = (gaps[evaluated] - gaps[~evaluated].mean()).sum()
+            later = np.median([_first_update(_EVALUATING, cache) - _first_update([], cache) for _ in range(_STARTS)])
+            added = later + (gaps[evaluated] - gaps[~evaluated].mean()).sum()
             found.ratio(f"The default run, {state} cache", without := seconds[-1] - added, unit=" s")
+            found.ratio(f"What evaluating adds to its start, {state} cache", later, unit=" s")
             found.ratio(
                 f"What {evaluated.sum()} evaluations add, {state} cache", 100 * added / without, 10, "%", most=True
             )
@@ -57,7 +60,10 @@ def cost_of_evaluating(found: Findings) -> None:
 def start_up(found: Findings) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for state, target in (("a cold", 15), ("a warm", 5)):
-            with closing(follow_run([], cache)) as lines:
-                found.ratio(
-                    f"From the command to the first update, {state} cache", next(lines)[0], target, " s", most=True
-                )
+            seconds = _first_update([], cache)
+            found.ratio(f"From the command to the first update, {state} cache", seconds, target, " s", most=True)
+
+
+def _first_update(arguments: list[str], cache: str | None) -> float:
+    with tempfile.TemporaryDirectory() as empty, closing(follow_run(arguments, cache or empty)) as lines:
+        return next(lines)[0]
