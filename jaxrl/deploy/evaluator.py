@@ -10,6 +10,7 @@ from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.rollout.collector import PlayersFor
 from jaxrl.rollout.play import Playing, Rollouts
+from jaxrl.runtime.programs import Keep
 
 TICK_CAP = 10_000  # for an episode, unless env.max_episode_ticks is set
 _ROLLOUT_LENGTH = 32
@@ -21,10 +22,10 @@ class Evaluator:
     def __init__(self, worlds: Worlds, keeps_decisions: bool = False, jit: Callable = jax.jit) -> None:
         self._worlds, self._playing = worlds, Playing(worlds, _ROLLOUT_LENGTH, keeps_decisions, jit)
 
-    def compile_ahead(self, players_for: PlayersFor) -> None:
+    def compile_ahead(self, players_for: PlayersFor, keep: Keep) -> None:
         """For `episodes`, if the worlds are JAX's."""
         if isinstance(self._worlds, JaxWorlds):
-            self._playing.compile_ahead(players_for)
+            self._playing.compile_ahead(players_for, keep)
 
     def episodes(self, players_for: PlayersFor, seed: int, wanted: int) -> Sample:
         """The first `wanted` of the seed's test set, a batch at a time, if the worlds can play given cases."""

@@ -18,6 +18,7 @@ from jaxrl.rollout.factory import collector_for
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime.devices import compiled_meanwhile, jit_for_once
+from jaxrl.runtime.programs import Keep
 from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
 
@@ -37,16 +38,19 @@ class Playing:
 
     def __init__(self, worlds: Worlds, length: int, keeps_decisions: bool = True, jit: Callable = jax.jit) -> None:
         self._collector, self._keeps_decisions = collector_for(worlds, length), keeps_decisions
-        self._reset, self._rollout = jit_for_once(self._first_state), jit(self._one_rollout)
+        self._reset, self._rollout, self._jit = jit_for_once(self._first_state), jit(self._one_rollout), jit
 
-    def compile_ahead(self, players_for: PlayersFor) -> None:
-        """For JAX worlds that will play cases. It returns once they are traced."""
+    def compile_ahead(self, players_for: PlayersFor, keep: Keep) -> None:
+        """For JAX worlds that will play cases. It returns once they are traced, or read from the disk."""
         worlds, key = self._collector.worlds, jax.eval_shape(jax.random.key, 0)
         _, conditions = self._take_on(players_for, range(worlds.count))
-        reset = self._reset.lower(key, conditions)
-        carry = reset.out_info[0], jax.eval_shape(partial(EpisodeStats.zeros, worlds.spec, worlds.count)), key
-        self._reset = compiled_meanwhile(reset)
-        self._rollout = compiled_meanwhile(self._rollout.lower(self._players.weights, carry, conditions))
+        reset = jit_for_once(keep("reset", self._first_state, (key, conditions)) or self._first_state)
+        lowered = reset.lower(key, conditions)
+        self._reset = compiled_meanwhile(lowered)
+        carry = lowered.out_info[0], jax.eval_shape(partial(EpisodeStats.zeros, worlds.spec, worlds.count)), key
+        arguments = self._players.weights, carry, conditions
+        rollout = self._jit(keep("rollout", self._one_rollout, arguments) or self._one_rollout)
+        self._rollout = compiled_meanwhile(rollout.lower(*arguments))
 
     def rollouts(self, players_for: PlayersFor, seed: int, cases: range | None = None) -> Rollouts:
         """With `cases`, each world's first episode is one of them, and its number and the seed alone decide it."""

@@ -16,6 +16,7 @@ from jax import export
 from jaxrl.runtime.devices import cache_folder
 from jaxrl.versions import installed
 
+Keep = Callable[[str, Callable[..., Any], tuple[Any, ...]], Callable[..., Any] | None]  # a name, then as for `kept`
 _MOST_KEPT = 64  # each takes a few hundred kilobytes
 
 

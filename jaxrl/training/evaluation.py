@@ -20,7 +20,7 @@ class Evaluation(Hook):
         active.called_off |= self._is_out_of_patience()  # a run that stopped early stays so when it is resumed
         with cluster.together():
             if held_out := active.trainer.held_out:
-                held_out.prepare(active.trainer.setup, self._weights())
+                held_out.compile_ahead(active.trainer.setup, self._weights(), active.trainer.kept)
 
     def on_update(self, run: LiveRun, metrics: Metrics) -> bool:
         active, trainer = self._active, self._active.trainer

@@ -1,6 +1,6 @@
 """The worlds of `eval.every`, which share nothing with those that are trained in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -29,6 +29,7 @@ from jaxrl.rollout.summary import Metrics
 from jaxrl.runtime import cluster
 from jaxrl.runtime.devices import jit_for_once
 from jaxrl.runtime.global_luck import restoring_globals
+from jaxrl.runtime.programs import Keep
 from jaxrl.slots.spec import WorldSpec
 from jaxrl.training.setup import Setup
 
@@ -43,24 +44,28 @@ class HeldOut:
         if not ours.keys() & setup.learning.keys() or any(trained.get(name, own) != own for name, own in ours.items()):
             raise ConfigError(f"With eval.kwargs the world has other groups or spaces: {ours}, and not {trained}.")
 
-    def prepare(self, setup: Setup, weights: Mapping[str, Weights]) -> tuple[Evaluator, PlayersFor]:
-        """Called before a run's first update, it compiles while that is traced."""
-        if is_new := (names := tuple(weights)) not in self._built:
-            self._built[names] = Evaluator(self._worlds, jit=partial(jit_for_once, level=1)), self._players(setup)
-        evaluator, players_for = self._built[names]
+    def compile_ahead(self, setup: Setup, weights: Mapping[str, Weights], keep: Keep) -> None:
+        """Before a run's first update. `keep` goes by the worlds that are trained in, so it must not serve others."""
+        settings = setup.config.eval
 
-        def with_weights(spec: WorldSpec) -> Players:
-            return replace(players_for(spec), weights=weights)
+        def keep_own(name: str, *program: Any) -> Callable[..., Any] | None:
+            return None if settings.kwargs else keep(f"{name} for {settings!r}", *program)
 
-        if is_new:
+        if not self._built:  # a sweep's members share it
+            evaluator, players_for = self._playing(setup, weights)
             with restoring_globals():
-                evaluator.compile_ahead(with_weights)
-        return evaluator, with_weights
+                evaluator.compile_ahead(players_for, keep_own)
 
     def score(self, setup: Setup, weights: Mapping[str, Weights]) -> Metrics:
-        (evaluator, players_for), settings = self.prepare(setup, weights), setup.config.eval
+        (evaluator, players_for), settings = self._playing(setup, weights), setup.config.eval
         with restoring_globals():
             return evaluator.episodes(players_for, settings.seed, settings.episodes).result(with_spread=False)
+
+    def _playing(self, setup: Setup, weights: Mapping[str, Weights]) -> tuple[Evaluator, PlayersFor]:
+        if (names := tuple(weights)) not in self._built:
+            self._built[names] = Evaluator(self._worlds, jit=partial(jit_for_once, level=1)), self._players(setup)
+        evaluator, players_for = self._built[names]
+        return evaluator, lambda spec: replace(players_for(spec), weights=weights)
 
     def _players(self, setup: Setup) -> PlayersFor:
         """Under self-play they meet random play, since a policy is always even with itself."""

@@ -90,7 +90,7 @@ class Trainer:
         self.collector.open([self.setup.config.seed, TRAINING_STREAM, update], conditions)
         arguments = self.layout.place((key, conditions), SHARED)
         if not self._reset:
-            kept = self.collector.is_compiled and self._kept("reset", self._spread_reset, arguments)
+            kept = self.collector.is_compiled and self.kept("reset", self._spread_reset, arguments)
             self._reset.append(jit_for_once(kept or self._spread_reset))
         episodes, faults = self._reset[0](*arguments)
         self.raise_faults(faults)
@@ -112,7 +112,7 @@ class Trainer:
         It is compiled here, or `jit` would do so again on finding that a kept program's results are tied to a device.
         """
         if self._compiled is None or self._compiled[0] is not self.setup:
-            traces, kept = len(self.traces), self._kept("step", self._spread_step, inputs)
+            traces, kept = len(self.traces), self.kept("step", self._spread_step, inputs)
             step = jax.jit(kept, donate_argnums=self._donated) if kept else self.step
             self._compiled = self.setup, step.lower(*inputs).compile(options_for(self.setup.config.total_steps))
             self.traces[traces:] = [None]
@@ -165,6 +165,12 @@ class Trainer:
 
         return step
 
+    def kept(self, name: str, function: Callable[..., Any], arguments: Any) -> Callable[..., Any] | None:
+        """As an earlier run traced it, if its worlds and config were the same."""
+        folder = programs.programs_folder()
+        facts = folder and self._identity(self.setup)
+        return programs.kept(function, arguments, name + facts, folder) if folder and facts else None
+
     def raise_faults(self, faults: Faults) -> None:
         if faults.found:
             self.setup.players({}).raise_failures()
@@ -175,11 +181,6 @@ class Trainer:
             if id(demos) not in self._demos:
                 self._demos[id(demos)] = self.layout.place(jax.device_put(demos), SHARED)
         return {signal: self._demos[id(demos)] for signal, demos in self.setup.demos[group].items()}
-
-    def _kept(self, name: str, function: Callable[..., Any], arguments: Any) -> Callable[..., Any] | None:
-        folder = programs.programs_folder()
-        facts = folder and self._identity(self.setup)
-        return programs.kept(function, arguments, name + facts, folder) if folder and facts else None
 
     def _spread_step(self, state: TrainState, hypers: Hypers, feed: Feed = PLAIN) -> Update:
         return self.layout.spread(self._step_one_device, self.specs(feed), _UPDATE)(state, hypers, feed)

@@ -38,17 +38,19 @@ def test_a_kept_program_is_used_again_and_never_for_a_changed_world(tmp_path, ca
     def pay_per_decision(pay):
         np.save("pay.npy", np.where(np.arange(5000) == 2500, pay, 0).astype(np.float32))
         with mock.patch.object(programs, "_traced", wraps=programs._traced) as traced:
-            line, _ = jaxrl.train(TINY, total_steps=PER_UPDATE + 1, callback=note, **{"env.id": "paid.py:Paid"}).metrics
+            keys = {"env.id": "paid.py:Paid", "eval.every": 1, "eval.episodes": 3}
+            line, _ = jaxrl.train(TINY, total_steps=PER_UPDATE + 1, callback=note, **keys).metrics
+        assert (line["eval/episode_return"] > 0) == (pay > 0)
         assert line["compilations"] == 1 and compilations[-1] == compilations[-2] > 0
         return round(line["reward_total"] / PER_UPDATE), traced.call_count
 
     Path("paid.py").write_text(WORLD)
     with mock.patch.object(programs, "programs_folder", return_value=tmp_path / "traced"), jax.log_compiles():
         (first, traced), again, changed = map(pay_per_decision, (10, 10, 0))
-        assert first >= 10 and traced == 2 and again == (first, 0) and changed == (0, 2)
+        assert first >= 10 and traced == 4 and again == (first, 0) and changed == (0, 4)
         for path in Path("traced").iterdir():
             path.write_bytes(path.read_bytes()[:-9])
-        assert pay_per_decision(0) == (0, 2)
+        assert pay_per_decision(0) == (0, 4)
 
 
 @pytest.mark.long
