@@ -17,7 +17,7 @@ from jaxrl.rollout.episode_stats import EpisodeStats, accumulate
 from jaxrl.rollout.factory import collector_for
 from jaxrl.rollout.players import Players
 from jaxrl.rollout.trajectory import Trajectory
-from jaxrl.runtime.devices import compiled_meanwhile, jit_for_once
+from jaxrl.runtime.devices import jit_for_once
 from jaxrl.runtime.programs import Keep
 from jaxrl.slots.faults import Faults, raise_first
 from jaxrl.slots.spec import WorldSpec
@@ -41,16 +41,16 @@ class Playing:
         self._reset, self._rollout, self._jit = jit_for_once(self._first_state), jit(self._one_rollout), jit
 
     def compile_ahead(self, players_for: PlayersFor, keep: Keep) -> None:
-        """For JAX worlds that will play cases. It returns once they are traced, or read from the disk."""
+        """For JAX worlds that will play cases."""
         worlds, key = self._collector.worlds, jax.eval_shape(jax.random.key, 0)
         _, conditions = self._take_on(players_for, range(worlds.count))
         reset = jit_for_once(keep("reset", self._first_state, (key, conditions)) or self._first_state)
         lowered = reset.lower(key, conditions)
-        self._reset = compiled_meanwhile(lowered)
+        self._reset = lowered.compile()
         carry = lowered.out_info[0], jax.eval_shape(partial(EpisodeStats.zeros, worlds.spec, worlds.count)), key
         arguments = self._players.weights, carry, conditions
         rollout = self._jit(keep("rollout", self._one_rollout, arguments) or self._one_rollout)
-        self._rollout = compiled_meanwhile(rollout.lower(*arguments))
+        self._rollout = rollout.lower(*arguments).compile()
 
     def rollouts(self, players_for: PlayersFor, seed: int, cases: range | None = None) -> Rollouts:
         """With `cases`, each world's first episode is one of them, and its number and the seed alone decide it."""

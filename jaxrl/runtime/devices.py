@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -66,14 +65,6 @@ def jit_for_once(function: Callable[..., Any], level: int = 0, **options: Any) -
     quick = {"xla_backend_optimization_level": level, "xla_llvm_disable_expensive_passes": True}
     quick = {} if backend().is_accelerator else quick | _older_emitters()
     return jax.jit(function, compiler_options=quick, **options)
-
-
-def compiled_meanwhile(lowered: jax.stages.Lowered) -> Callable[..., Any]:
-    """On a thread, for XLA needs no GIL, and so can use a core that is idle while Python traces something else."""
-    pool = ThreadPoolExecutor(1)
-    compiled = pool.submit(lowered.compile)
-    pool.shutdown(wait=False)
-    return lambda *arguments: compiled.result()(*arguments)
 
 
 def options_for(decisions: int) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import numpy as np
 
 from jaxrl.config.schema import EVAL
 from jaxrl.errors import suggest, warn
-from jaxrl.policy.model import Weights
 from jaxrl.reporting.display import figure, say
 from jaxrl.rollout.summary import Metrics, look_up
 from jaxrl.runtime import cluster
@@ -18,9 +17,6 @@ class Evaluation(Hook):
     def __init__(self, active: ActiveRun) -> None:
         self._active, self._decisions = active, active.progress.decisions
         active.called_off |= self._is_out_of_patience()  # a run that stopped early stays so when it is resumed
-        with cluster.together():
-            if held_out := active.trainer.held_out:
-                held_out.compile_ahead(active.trainer.setup, self._weights(), active.trainer.kept)
 
     def on_update(self, run: LiveRun, metrics: Metrics) -> bool:
         active, trainer = self._active, self._active.trainer
@@ -28,7 +24,7 @@ class Evaluation(Hook):
         assert every
         if before // every == self._decisions // every and not active.finished:
             return False
-        weights = self._weights()
+        weights = jax.tree.map(np.array, trainer.layout.own_part(active.state.weights))  # the next step uses them up
         with cluster.together(), interruptible():
             own = trainer.held_out and trainer.held_out.score(trainer.setup, jax.device_put(weights))
         result = cluster.from_all(own)[0]
@@ -39,10 +35,6 @@ class Evaluation(Hook):
                 warn(f"An evaluation has no '{name}' for checkpoint.best_by. {suggest(name, result)}", active.warned)
             active.best.consider_evaluated(score, metrics["update"], weights)
         return self._is_out_of_patience()
-
-    def _weights(self) -> dict[str, Weights]:
-        """A copy, since the next step uses them up."""
-        return jax.tree.map(np.array, self._active.trainer.layout.own_part(self._active.state.weights))
 
     def _is_out_of_patience(self) -> bool:
         best, patience = self._active.best, self._active.trainer.setup.config.eval.patience

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import jax
 from gymnasium.vector import VectorEnv
 
 from jaxrl.config.schema import Config
@@ -45,14 +46,15 @@ class HeldOut:
             raise ConfigError(f"With eval.kwargs the world has other groups or spaces: {ours}, and not {trained}.")
 
     def compile_ahead(self, setup: Setup, weights: Mapping[str, Weights], keep: Keep) -> None:
-        """Before a run's first update. `keep` goes by the worlds that are trained in, so it must not serve others."""
+        """`keep` goes by the worlds that are trained in, so it must not serve others."""
         settings = setup.config.eval
 
         def keep_own(name: str, *program: Any) -> Callable[..., Any] | None:
             return None if settings.kwargs else keep(f"{name} for {settings!r}", *program)
 
         if not self._built:  # a sweep's members share it
-            evaluator, players_for = self._playing(setup, weights)
+            types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), weights)
+            evaluator, players_for = self._playing(setup, types)
             with restoring_globals():
                 evaluator.compile_ahead(players_for, keep_own)
 

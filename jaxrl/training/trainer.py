@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
@@ -114,7 +115,8 @@ class Trainer:
         if self._compiled is None or self._compiled[0] is not self.setup:
             traces, kept = len(self.traces), self.kept("step", self._spread_step, inputs)
             step = jax.jit(kept, donate_argnums=self._donated) if kept else self.step
-            self._compiled = self.setup, step.lower(*inputs).compile(options_for(self.setup.config.total_steps))
+            options = options_for(self.setup.config.total_steps)
+            self._compiled = self.setup, self._compile(step.lower(*inputs), inputs[0], options)
             self.traces[traces:] = [None]
         return self._compiled[1]
 
@@ -160,7 +162,7 @@ class Trainer:
 
         def step(inputs: list[Inputs]) -> list[Update]:
             nonlocal compiled
-            compiled = compiled or jax.jit(together).lower(inputs).compile()  # once, as in `step_for`
+            compiled = compiled or self._compile(jax.jit(together).lower(inputs), inputs[0][0])  # as in `step_for`
             return compiled(inputs)
 
         return step
@@ -175,6 +177,15 @@ class Trainer:
         if faults.found:
             self.setup.players({}).raise_failures()
             raise_first(self.layout.whole(faults))
+
+    def _compile(self, step: jax.stages.Lowered, state: TrainState, options: dict[str, Any] | None = None) -> Any:
+        """XLA's first passes need one core and no GIL, so the evaluation is traced and compiled meanwhile."""
+        if not self.held_out:
+            return step.compile(options)
+        with ThreadPoolExecutor(1, "jaxrl-compile") as thread:
+            compiled = thread.submit(step.compile, options)
+            self.held_out.compile_ahead(self.setup, state.weights, self.kept)
+        return compiled.result()
 
     def _demos_of(self, group: str) -> dict[str, Demonstrations]:
         for demos in self.setup.demos[group].values():

@@ -47,6 +47,16 @@ def test_members_match_their_runs_alone_outlive_a_failure_and_resume(finished_ru
     assert jaxrl.load_policy(runs[1].dir).act({0: [0.5, 0.0]})[0] in range(4)
 
 
+@pytest.mark.long
+def test_members_that_share_an_evaluation_are_each_scored_by_their_own_policy():
+    settings = {"every": PER_UPDATE, "episodes": 8, "seed": 5}
+    config = TINY | {"total_steps": 4 * PER_UPDATE, "eval": settings}
+    runs = jaxrl.sweep(config, seeds=1, grid={"ppo.learning_rate": [1e-6, 3e-2]})
+    logged = [run.metrics[-1]["eval/life_length"] for run in runs]
+    assert logged == pytest.approx([jaxrl.evaluate(run.dir, episodes=8, seed=5)["life_length"] for run in runs])
+    assert logged[0] != logged[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
