@@ -63,6 +63,8 @@ def describe_device(device: Any) -> str:
 def jit_for_once(function: Callable[..., Any], level: int = 0, **options: Any) -> Any:
     """For what runs once a run: on a CPU, optimising it would take far longer. A `level` of 1 suits a few times."""
     quick = {"xla_backend_optimization_level": level, "xla_llvm_disable_expensive_passes": True}
+    if level:  # it compiles beside a run's step, whose first passes should keep a core to themselves
+        quick["xla_cpu_parallel_codegen_split_count"] = 1
     quick = {} if backend().is_accelerator else quick | _older_emitters()
     return jax.jit(function, compiler_options=quick, **options)
 
