@@ -180,11 +180,12 @@ class Trainer:
 
     def _compile(self, step: jax.stages.Lowered, state: TrainState, options: dict[str, Any] | None = None) -> Any:
         """XLA's first passes need one core and no GIL, so the evaluation is traced and compiled meanwhile."""
-        if not self.held_out:
+        if not self.setup.config.eval.every:
             return step.compile(options)
-        with ThreadPoolExecutor(1, "jaxrl-compile") as thread:
+        with ThreadPoolExecutor(1, "jaxrl-compile") as thread, cluster.together():
             compiled = thread.submit(step.compile, options)
-            self.held_out.compile_ahead(self.setup, state.weights, self.kept)
+            if self.held_out:  # the first process alone has it
+                self.held_out.compile_ahead(self.setup, state.weights, self.kept)
         return compiled.result()
 
     def _demos_of(self, group: str) -> dict[str, Demonstrations]:

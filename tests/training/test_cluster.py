@@ -107,6 +107,16 @@ def test_capacity_grows_in_step_and_the_first_evaluates():
     assert last["eval/episodes"] == 2
 
 
+@pytest.mark.long
+def test_the_first_evaluates_jax_worlds_as_one_process_would():
+    keys = ["env.id=walk", "env.num_envs=4", "total_steps=200", "eval.every=100", "eval.episodes=8", "eval.seed=5"]
+    with pair(*words(SMALL), *keys) as processes:
+        ends = endings(processes)
+    assert [status for *_, status in ends] == [0, 0], ends
+    alone = jaxrl.evaluate("run", episodes=8, seed=5)
+    assert strict_lines("run")[-1]["eval/life_return"] == pytest.approx(alone["life_return"])
+
+
 WORLD = """
 import sys, gymnasium
 def make():
@@ -123,6 +133,25 @@ def test_processes_that_differ_are_refused_by_name(second, named):
         for _, err, status in endings(processes):
             assert status == 2 and named in err and "Traceback" not in err
     assert not Path("run").exists()
+
+
+UNBATCHABLE = """
+import jax
+from jaxrl.envs.builtin.walk import Walk
+class World(Walk):
+    def step(self, key, state, action, params):
+        if self.size != 9:
+            action = jax.pure_callback(abs, action, action)
+        return super().step(key, state, action, params)
+"""
+
+
+@pytest.mark.long
+def test_all_learn_why_the_first_cannot_evaluate():
+    Path("world.py").write_text(UNBATCHABLE)
+    with pair(*words(SMALL), "env.id=world.py:World", "eval.every=300", "eval.kwargs.size=5") as processes:
+        for _, err, status in endings(processes):
+            assert status and "vmap_method" in err and "has been lost" not in err
 
 
 def test_uneven_numbers_of_devices_are_refused():
