@@ -14,6 +14,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
+from jaxrl.runtime.interrupts import OTHER_STOPS
 from jaxrl.storage.checkpoints import find_damage, saved_in
 from tests.support.runs import TINY, cue, logged_updates, saved_update, stored_arrays, without_clocks, words
 
@@ -24,6 +25,8 @@ _ROUNDS_A_RUN = 5
 
 def train_quietly(arguments, folder, errors):
     os.chdir(folder)
+    for number in OTHER_STOPS:  # under nohup or in the background some are ignored, and a run leaves them so
+        signal.signal(number, signal.SIG_DFL)
     os.dup2(errors.fileno(), 2)  # a pipe, which no limit on files touches
     sys.stdout, sys.stderr = Path(os.devnull).open("w"), os.fdopen(2, "w", buffering=1)  # noqa: SIM115
     main(["train", *arguments, "--run-dir", "run", "--resume"])
