@@ -13,6 +13,8 @@ from jaxrl.storage.stored_names import from_meta, to_meta
 from jaxrl.training.best import is_measure, is_stat
 
 _COUNT = "/decisions"
+_ENDINGS = {"": ("deaths", "truncations"), "ended_": ("deaths",), "cut_": ("truncations",)}
+_OF_LIVES = {kind + figure: ends for kind, ends in _ENDINGS.items() for figure in ("life_return", "life_length")}
 
 
 @dataclass
@@ -22,10 +24,10 @@ class Window:
     stale: int = 0  # how many began under the lesson before, and are still to be passed over
     updates: list[list[float]] = field(default_factory=list)  # each one's mean and count
 
-    def add(self, mean: float | None, count: int, size: int) -> float | None:
-        """The mean, once it is over at least `size`."""
+    def add(self, mean: float | None, count: int, finished: int, size: int) -> float | None:
+        """`mean` is over `count` of those that `finished`. Returns the window's, once it is over at least `size`."""
         if self.stale > 0:
-            self.stale -= count
+            self.stale -= finished
         elif count and mean is not None:
             self.updates.append([mean, count])
         while sum(count for _, count in self.updates[1:]) >= size:
@@ -79,26 +81,33 @@ class Curriculum:
         values: Metrics = {PROGRESS: metrics["decisions"] / self._config.total_steps, "elo": metrics.get("elo")}
         values |= {key: metrics.get(key) for key in lesson.until if key.endswith(_COUNT)}
         for key in lesson.until.keys() - values.keys():
-            count = self._finished(key, metrics) - self._finished(key, before)
+            count, finished = (_total(own, metrics) - _total(own, before) for own in self._counters(key))
             size = max(lesson.window, self._under_way(key, metrics))  # the first few to end are the short ones
-            values[key] = self._windows[name].setdefault(key, Window()).add(look_up(metrics, key), count, size)
+            window = self._windows[name].setdefault(key, Window())
+            values[key] = window.add(look_up(metrics, key), count, finished, size)
         return all(values[key] is not None and values[key] >= goal for key, goal in lesson.until.items())
 
     def _under_way(self, key: str, totals: Metrics) -> int:
         if (prefix := self._life_prefix(key)) is None:
             return self._config.env.num_envs
-        return totals.get(f"{prefix}births", 0) - self._finished(key, totals)
+        return totals.get(f"{prefix}births", 0) - _total(self._counters(key)[1], totals)
 
-    def _finished(self, key: str, totals: Metrics) -> int:
-        prefix = self._life_prefix(key)
-        counters = ["episodes"] if prefix is None else [f"{prefix}deaths", f"{prefix}truncations"]
-        return sum(totals.get(counter, 0) for counter in counters)
+    def _counters(self, key: str) -> tuple[list[str], list[str]]:
+        """Of the lives or episodes that the mean is over, and of all that finish."""
+        if (prefix := self._life_prefix(key)) is None:
+            return ["episodes"], ["episodes"]
+        ends = _OF_LIVES.get(key.removeprefix(prefix), _ENDINGS[""])
+        return [prefix + end for end in ends], [prefix + end for end in _ENDINGS[""]]
 
     def _life_prefix(self, key: str) -> str | None:
         """The group's prefix of a mean over lives, or None for a mean over episodes."""
-        if key.endswith(("life_return", "life_length")):
-            return key[: key.rindex("life_")]
+        if (figure := key.rpartition("/")[2]) in _OF_LIVES and not is_stat(key):
+            return key.removesuffix(figure)
         return "" if self._has_infos and is_stat(key) else None
+
+
+def _total(counters: list[str], totals: Metrics) -> int:
+    return sum(totals.get(counter, 0) for counter in counters)
 
 
 def check_measures(config: Config, metrics: Iterable[str], has_infos: bool) -> None:

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from jaxrl.config.load import load_config
 from jaxrl.training.curriculum import Curriculum
 
@@ -21,6 +23,28 @@ def follow(own, returns):
 
 def test_a_lesson_advances_on_finished_lives_that_began_in_it():
     assert follow(curriculum({"life_return": 0.8}), [1, 0, 0.7, 1, 1, 1, 1, 1, 0, 0]) == [0, 0, 0, 1, 1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("key", "second", "third"),
+    [
+        ("life_length", 2, 5),
+        ("ended_life_return", 2, 5),
+        ("cut_life_length", 4, 9),
+        ("red/ended_life_return", 10, 22),
+        ("mean_life_length", 5, 11),  # a world's own stat, and so by episodes
+        ("stats/life_return", 5, 11),
+    ],
+)
+def test_a_window_fills_with_what_its_mean_is_over(key, second, third):
+    """The updates after which those lessons begin. The second waits for what was under way in the first."""
+    rates = {"deaths": 10, "truncations": 5, "red/deaths": 2, "red/truncations": 3, "episodes": 4}
+    own, totals, begun = curriculum({key: 1}, **{"env.num_envs": 4}), {}, []
+    for update in range(1, 30):
+        before, totals = totals, {name: rate * update for name, rate in rates.items()}
+        totals |= {"decisions": update, "births": 15 * update + 15, "red/births": 5 * update + 10}
+        begun += [update] * len(own.advance(totals | {key: 1}, before))
+    assert begun == [second, third]
 
 
 def test_all_conditions_must_hold():
