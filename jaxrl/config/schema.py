@@ -281,9 +281,10 @@ class CheckpointConfig(Section):
     """How many checkpoints to keep. Each also holds the best policy so far."""
     best_by: str | None = None
     """The metric, smoothed over about ten updates, whose highest value marks the best policy:
-    `episode_return`, `life_return` or `life_length`, a group's own as `NAME/life_return`, or one of the
-    environment's `stats`. As `eval/NAME` it is that of an evaluation, unsmoothed. `null` is `episode_return`, or under
-    self-play `elo`; with `eval.patience` it is `eval/episode_return` or `eval/score`."""
+    `episode_return`, `life_return` or `life_length`, the last two also with `ended_` or `cut_` in front, a group's own
+    as `NAME/life_return`, or one of the environment's `stats`. As `eval/NAME` it is that of an evaluation, unsmoothed.
+    `null` is `episode_return`, or under self-play `elo`; with `eval.patience` it is `eval/episode_return` or
+    `eval/score`."""
 
 
 class WandbConfig(Section):

@@ -1,6 +1,7 @@
 """Evaluations and comparisons as text."""
 
 import math
+import re
 from typing import Any
 
 from jaxrl.deploy.intervals import SUFFIXES
@@ -10,6 +11,7 @@ from jaxrl.rollout.summary import Metrics
 
 _NOT_FIXED = "These episodes are not a fixed test set: the world cannot be seeded one by one, or lives were counted."
 _NOT_FIGURES = ("capped", "checkpoint", "policy_update", "seed", "fixed_cases")
+_ENDING = re.compile(r"(?<![^/])(ended|cut)_(?=[^/]*$)")
 
 
 def evaluation_table(result: Metrics) -> str:
@@ -56,7 +58,7 @@ def score_matrix(result: Metrics) -> tuple[list[str], list[list[float | None]]]:
 def _pair(difference: Metrics, players: dict[str, Metrics]) -> list[str]:
     one, other = difference["player"], difference["minus"]
     rows = [["", one, other, "difference", "95% interval"]]
-    for key in _figure_names(players[one]):
+    for key in _figure_names(players[one], players[other]):
         rows.append([key, *(figure(own.get(key)) for own in (players[one], players[other]))])
         rows[-1] += [figure(difference[key]), _interval(difference, key)] if key in difference else ["", ""]
     return [*_aligned(rows), ""]
@@ -73,9 +75,14 @@ def _notes(result: Metrics, players: dict[str, Metrics]) -> list[str]:
     return notes
 
 
-def _figure_names(result: Metrics) -> list[str]:
-    spreads = {key + suffix for key in result if f"{key}_stderr" in result for suffix in SUFFIXES}
-    return [key for key in result if key not in spreads and (key not in _NOT_FIGURES or f"{key}_stderr" in result)]
+def _figure_names(*results: Metrics) -> list[str]:
+    """If all lives stopped in the same way, the means by ending would only repeat the others."""
+    keys = dict.fromkeys(key for result in results for key in result)
+    means = {key for key in keys if f"{key}_stderr" in keys}
+    hidden = {key + suffix for key in means for suffix in SUFFIXES} | (set(_NOT_FIGURES) - means)
+    if not all(any(result.get(count) for result in results) for count in ("ended_lives", "cut_lives")):
+        hidden |= {key for key in means if _ENDING.sub("", key) in means - {key}}
+    return [key for key in keys if key not in hidden]
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

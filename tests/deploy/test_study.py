@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import jaxrl
 from jaxrl.deploy.intervals import Series, estimate
 from jaxrl.deploy.ratings import ratings
 from jaxrl.deploy.records import as_text
+from jaxrl.reporting.table import comparison_table, evaluation_table
 from tests.support import ward
 from tests.support.runs import SMALL, TINY, assert_refused, run_cli, stored_arrays, without_clocks
 
@@ -41,6 +43,8 @@ def test_training_counts_ended_and_cut_lives_apart(run):
     assert deaths.sum() == len(ended) and lines[-1]["truncations"] == run[1].count(None)
     assert deaths @ [line["ended_life_return"] for line in lines] == pytest.approx(sum(ended))
     assert all(line["cut_life_return"] == 0 < line["life_return"] < line["ended_life_return"] for line in lines)
+    for kind in ("", "ended_", "cut_"):
+        assert all(line[f"{kind}success_rate"] == pytest.approx(line[f"{kind}life_return"]) for line in lines)
 
 
 @pytest.mark.parametrize("episodes", [1, 7])
@@ -49,8 +53,16 @@ def test_the_mean_over_ended_lives_is_the_ward_s_own(run, episodes):
     result = jaxrl.evaluate(run[0].dir, episodes=episodes)
     ended = [well for well in ward.LEDGER if well is not None]
     assert (result["ended_lives"], result["cut_lives"]) == (len(ended), ward.LEDGER.count(None))
-    assert result["ended_life_return"] == pytest.approx(np.mean(ended))
+    assert result["ended_life_return"] == pytest.approx(np.mean(ended)) == result["ended_success_rate"]
+    assert result["success_rate"] == pytest.approx(sum(ended) / len(ward.LEDGER))
     assert Path(result["checkpoint"]).parent == run[0].dir / "checkpoints" and result["fixed_cases"]
+
+
+def test_a_table_gives_means_by_ending_only_if_lives_stopped_in_both_ways(run):
+    result = jaxrl.compare({"run": run[0].dir, "hasty": ward.hasty}, episodes=7)
+    mixed, hasty = map(evaluation_table, result["players"].values())
+    assert all("cut_success_rate" in text for text in (mixed, comparison_table(result)))
+    assert "cut_lives" in hasty and "success_rate" in hasty and not re.search("(ended|cut)_(life_|success)", hasty)
 
 
 def test_an_episode_depends_on_the_seed_and_its_number_alone(run):
@@ -90,7 +102,7 @@ def test_players_meet_the_same_cases_and_are_compared_in_pairs(run, capsys):
     starts = [{row["episode"]: row["obs[0]"] for row in firsts[::-1] if row["player"] == str(one)} for one in players]
     assert starts[0] == starts[1] == starts[2] and len(set(starts[0].values())) == 30
     assert {row["agent"] for row in lives} == {"'007", "'=1+1", "'1e5", "'SEPT2", "Zoë"}
-    assert list(lives[0]) == ["player", "episode", "life", "agent", "group", "return", "length", "ending", "health"]
+    assert " ".join(lives[0]) == "player episode life agent group return length ending health success_rate"
     by_life = {(row["player"], row["life"]): [] for row in lives}
     for row in decisions:
         by_life[row["player"], row["life"]].append(float(row["reward"]))

@@ -38,6 +38,7 @@ class Ward(ParallelEnv):
         self.health |= {agent: self.rng.random() for agent in admitted}
         self.agents = [] if is_over else [agent for agent in actions if not gone[agent]] + admitted
         obs, infos = self._show([*actions, *admitted])
+        infos |= {agent: infos[agent] | {"is_success": rewards[agent] > 0} for agent in actions}
         cut = {agent: is_over and not gone[agent] for agent in actions} | {"__all__": is_over}
         return obs, rewards, gone | {"__all__": False}, cut, infos
 

@@ -20,6 +20,7 @@ class LastInfo(NamedTuple):
     slot: int = 0
     team: int = 0
     agent: str = ""
+    is_cut: bool = False
     time: int = 0  # in the rollout
 
 
@@ -30,13 +31,17 @@ def numbers_in(info: Any) -> dict[str, float]:
 
 
 def by_name(infos: Iterable[LastInfo], named_groups: Iterable[str]) -> dict[str, list[float]]:
-    """Each of `named_groups` also has its own, as `GROUP/NAME`."""
-    values, prefixes = defaultdict(list), {group: ["", f"{group}/"] for group in named_groups}
+    """Each of `named_groups` also has its own, as `GROUP/NAME`. A life's are also `ended_NAME` or `cut_NAME`."""
+    pooled, apart = defaultdict(list), defaultdict(list)
+    prefixes = {group: ["", f"{group}/"] for group in named_groups}
     for info in infos:
         for prefix in prefixes.get(info.group, [""]):
             for name, number in info.numbers.items():
-                values[prefix + name].append(number)
-    return dict(values)
+                pooled[prefix + name].append(number)
+                if info.group:
+                    outer, slash, inner = (prefix + name).rpartition("/")
+                    apart[f"{outer}{slash}{'cut' if info.is_cut else 'ended'}_{inner}"].append(number)
+    return {**pooled, **apart, **pooled}  # the world's own names come first, and win
 
 
 class InfoLog:

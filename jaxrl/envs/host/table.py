@@ -211,9 +211,9 @@ class SlotTable:
         if numbers or (life and self._names_lives):
             self._host.note(LastInfo(numbers, self.index, *life))
 
-    def _end(self, agent: Agent, report: TickReport) -> None:
+    def _end(self, agent: Agent, report: TickReport, is_cut: bool = False) -> None:
         slots, slot, team = self.living.pop(agent)
-        self._note(report.infos.get(agent), slots.group.name, slot, team, agent_text(agent))
+        self._note(report.infos.get(agent), slots.group.name, slot, team, agent_text(agent), is_cut)
         slots.outcome.ended[slot], slots.presence.alive[slot], slots.presence.team[slot] = True, False, 0
         slots.release(slot)
 
@@ -229,7 +229,7 @@ class SlotTable:
             if slots.group.world_state_size:
                 slots.final_obs[WORLD_STATE][slot] = self._guard(agent, world_state, self.world, self._state_size)
         slots.outcome.truncated[slot] = True
-        self._end(agent, report)
+        self._end(agent, report, is_cut=True)
         return team
 
     def _place_the_living(self, report: TickReport, unclaimed: dict[Agent, float]) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.envs.host.infos import by_name, numbers_in
+from jaxrl.envs.host.infos import LastInfo, by_name, numbers_in
 from tests.support.host import Four, Replay, Scored, drive, started
 from tests.support.runs import SMALL
 
@@ -31,7 +31,13 @@ def test_each_life_gives_its_last_info_and_the_episode_its_own():
         ([], obs, {}, {}, {"blue_0": True}, {"blue_0": {"kills": 3}, "__common__": {"rounds": 2}}),
     )
     found = filed(env, 2, groups={"red": {"agents": "red_*"}, "blue": {"agents": "blue_*"}})
-    assert found == {"rounds": [2], "kills": [3, 1], "blue/kills": [3], "red/kills": [1]}
+    apart = {"ended_kills": [1], "cut_kills": [3], "red/ended_kills": [1], "blue/cut_kills": [3]}
+    assert found == {"rounds": [2], "kills": [3, 1], "blue/kills": [3], "red/kills": [1]} | apart
+
+
+def test_a_name_of_the_world_s_own_is_not_taken_for_a_mean_by_ending():
+    info = LastInfo({"wood": 1, "cut_wood": 2}, world=0, group="agent", is_cut=True)
+    assert by_name([info], []) == {"wood": [1], "cut_wood": [2], "cut_cut_wood": [2]}
 
 
 def test_a_game_of_turns_gives_the_infos_of_those_who_are_shown_out():
@@ -42,7 +48,7 @@ def test_a_game_of_turns_gives_the_infos_of_those_who_are_shown_out():
             super().step(action)
             self.infos = {agent: {"moves": self.num_moves} for agent in self.agents}
 
-    assert filed(lambda: Counting(max_cycles=3), 6) == {"moves": [3, 3]}
+    assert filed(lambda: Counting(max_cycles=3), 6) == {"moves": [3, 3], "cut_moves": [3, 3]}
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
@@ -50,11 +56,12 @@ def test_a_vectorised_environment_gives_them_in_every_mode(mode):
     env = gymnasium.vector.SyncVectorEnv(
         [lambda: gymnasium.wrappers.RecordEpisodeStatistics(Four())] * 2, autoreset_mode=mode
     )
-    assert filed(env, 5)["episode/r"] == [4, 4]
+    found = filed(env, 5)
+    assert found["episode/r"] == found["episode/ended_r"] == [4, 4]
 
 
 def test_a_life_that_the_trainer_cuts_gives_its_info_too():
-    assert filed(Scored, 1, env_keys={"max_episode_ticks": 1})["stage/ticks"] == [1]
+    assert filed(Scored, 1, env_keys={"max_episode_ticks": 1})["stage/cut_ticks"] == [1]
 
 
 def test_names_beyond_the_limit_are_dropped_with_a_warning(capsys):
@@ -62,7 +69,7 @@ def test_names_beyond_the_limit_are_dropped_with_a_warning(capsys):
         def step(self, action):
             return *super().step(action)[:4], dict.fromkeys(range(70), 1)
 
-    assert len(filed(Wordy, 8)) == 64 and capsys.readouterr().err.count("more than 64 names") == 1
+    assert sum(map(str.isdigit, filed(Wordy, 8))) == 64 and capsys.readouterr().err.count("more than 64 names") == 1
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
