@@ -86,6 +86,7 @@ def test_a_step_that_runs_out_of_time_leaves_no_process_behind(script):
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.long
 def test_the_check_goes_on_past_every_failure_and_reports_each(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "nothing")
     done = run("accelerator_check.py", "--out", "out", "--minutes", "0.25")

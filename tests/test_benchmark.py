@@ -16,6 +16,7 @@ def rigs(monkeypatch):
     return importlib.import_module("benchmarks.rigs")
 
 
+@pytest.mark.long
 def test_the_dense_baseline_learns_what_the_trainer_does_when_all_are_alive(rigs):
     ppo = {"rollout_length": 8, "sequence_length": 8, "minibatch_size": 2 * 24 * 8}
     trainer = rigs.crowd_trainer([1.0, 0.25], 2, network={"hidden": 8}, ppo=ppo)

@@ -94,6 +94,7 @@ def test_many_continuous_actions_each_start_with_less_noise(world, std):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.long
 def test_a_run_says_what_was_chosen_writes_it_down_and_keeps_it_under_another_budget(workers, capsys):
     config = CARTPOLE | {"env.workers": workers, "network": {"hidden": 8, "memory": "none"}, "ppo.rollout_length": 4}
     jaxrl.train(config, run_dir="run", total_steps=1)

@@ -47,6 +47,7 @@ def test_sizes_shrink_with_the_budget_and_the_memory_and_worlds_with_their_slots
     assert sizes(on_a_card({"env.kwargs.fighters": 32}))[:3] == (512, 32, 32768)
 
 
+@pytest.mark.long
 def test_a_run_writes_its_sizes_down_and_keeps_them_on_another_device(monkeypatch, capsys):
     monkeypatch.setattr(sizing, "_FULL_SCALE", 2)
     config, once = {"env": "walk", "network": {"hidden": 8, "memory": "none"}}, lambda line: True

@@ -28,6 +28,7 @@ from tests.support.runs import (
 RATES = "ppo.learning_rate=2e-3,1e30"
 
 
+@pytest.mark.long
 def test_members_match_their_runs_alone_outlive_a_failure_and_resume(finished_run, capsys):
     keys = words(TINY | {"total_steps": 2 * PER_UPDATE, "checkpoint": {"every_seconds": 60}})
     first = run_cli(capsys, "sweep", *keys, "--seeds", 2, "--grid", RATES)
@@ -74,6 +75,7 @@ def test_what_cannot_be_swept_is_named(capsys, tmp_path, arguments, named):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_a_sweep_of_which_nothing_is_left_fails():
     with pytest.raises(jaxrl.JaxrlError, match="Every run"):
         jaxrl.sweep(TINY | {"env": {}}, env=TINY["env"], seeds=1, grid={"ppo.learning_rate": [1e30]})

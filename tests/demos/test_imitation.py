@@ -14,6 +14,7 @@ TEACHERS = f"{ROOT}/tests/support/teachers.py"
 MATCH = {"env": {"id": f"{TEACHERS}:Match", "num_envs": 8}, "network": {"hidden": 16, "memory": "none"}}
 
 
+@pytest.mark.long
 def test_a_clone_remembers_across_rows_and_is_an_ordinary_run(capsys):
     Path("d.csv").write_text(remembered(60))
     keys = [f"env.id={TEACHERS}:Remember", "network.hidden=16", "ppo.sequence_length=3", "ppo.learning_rate=0.01"]
@@ -41,6 +42,7 @@ def test_a_run_is_recorded_on_other_episodes_than_it_is_tested_on(capsys, finish
 
 
 @pytest.mark.parametrize("signal", ["gail", "cloning"])
+@pytest.mark.long
 def test_a_signal_teaches_what_the_worlds_reward_is_against(capsys, signal):
     jaxrl.record(f"{TEACHERS}:mirror", "d.csv", MATCH, episodes=10)
     assert "50 decisions in 10 lives, with a mean return of -5" in capsys.readouterr().out

@@ -160,6 +160,7 @@ def test_mistakes_on_the_command_line(finished_run, capsys):
     )
 
 
+@pytest.mark.long
 def test_the_script_in_the_docs_plays_a_memory_task_without_jax():
     ppo = {"rollout_length": 16, "minibatch_size": 128, "learning_rate": 0.01, "gamma": 0.8, "epochs": 4}
     env = {"id": "gymnasium:popgym:popgym-RepeatPreviousEasy-v0", "num_envs": 32}

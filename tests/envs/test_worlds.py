@@ -24,6 +24,7 @@ def test_random_play_in_the_arena_earns_about_nothing_and_shows_every_kind_of_ev
     assert 0.3 < seen["occupancy"] < 0.9
 
 
+@pytest.mark.long
 def test_smax_deaths_time_limit_and_team_reward():
     trajectory = random_rollout(load_config("smax", {"env.kwargs": {"map": "3m", "max_steps": 14}}), 60)
     group, world = trajectory.groups["agent"], trajectory.world

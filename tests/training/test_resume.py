@@ -81,6 +81,7 @@ def test_a_disk_that_fills_ends_the_run_with_a_message(run_copy):
     assert open_latest(run_copy).meta["progress"]["update"] == 10
 
 
+@pytest.mark.long
 def test_extending_a_run_past_32_bits_with_a_decaying_rate(run_copy, capsys):
     folder = saved_in(run_copy)[-1]
     meta, checksums = (json.loads((folder / name).read_text()) for name in ("meta.json", "checksums.json"))

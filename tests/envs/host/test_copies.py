@@ -100,6 +100,7 @@ for env in (make, "gymnasium:Mine-v0"):
 """
 
 
+@pytest.mark.long
 def test_a_worker_knows_what_the_script_registered(request):
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0 and "Overriding" not in done.stderr, done.stderr

@@ -36,6 +36,7 @@ def test_each_world_has_its_own_seed_whoever_steps_it():
 
 
 @pytest.mark.parametrize(("fail", "named"), [("exit", "exited with status 3"), ("hang", "no answer for 3 s")])
+@pytest.mark.long
 def test_a_lost_worker_is_restarted_and_no_transition_spans_the_crash(fail, named, capsys):
     kwargs = {"length": 1000, "fail": fail, "once": str(Path("failed").resolve())}
     with started(Counter, env_keys={"num_envs": 4, "workers": 2, "worker_timeout": 3, "kwargs": kwargs}) as worlds:

@@ -81,6 +81,7 @@ def test_groups_play_themselves_through_forced_resets():
     assert result["episodes"] == 40 and 30 <= result["matches"] <= 40 and result["score"] > 0.65
 
 
+@pytest.mark.long
 def test_a_build_that_crashes_is_restarted_until_the_limit(capsys):
     build(*PLAIN, "--then", "crash", "--after", 150)
     result = run_cli(capsys, "train", "--env", ".", "env.max_restarts=2", *QUICK, "--run-id", "a")
