@@ -16,6 +16,8 @@ from jaxrl.slots.spec import SOLE_GROUP
 
 Metrics = dict[str, Any]
 _OF_LIVES = ("life_return", "life_length")
+ENDINGS = {"": ("deaths", "truncations"), "ended_": ("deaths",), "cut_": ("truncations",)}
+LIFE_MEANS = {kind + key: ends for kind, ends in ENDINGS.items() for key in _OF_LIVES}  # and who counts their lives
 COUNTERS = ("decisions", "births", "deaths", "truncations", "reward_total", "empty_masks")
 
 

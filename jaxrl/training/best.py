@@ -10,10 +10,10 @@ from jaxrl.config.schema import EVAL, Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.policy.model import Weights
-from jaxrl.rollout.summary import Metrics, look_up
+from jaxrl.rollout.summary import LIFE_MEANS, Metrics, look_up
 
 FIGURES = ("episode_return", "life_return", "life_length")
-_BY_ENDING = tuple(f"{kind}_{figure}" for kind in ("ended", "cut") for figure in FIGURES[1:])
+_BY_ENDING = tuple(key for key in LIFE_MEANS if key not in FIGURES)
 _MEMORY = 0.9  # of the moving average, which so spans about ten updates
 _WARM_UP = 10  # scores before any counts: a lucky first one must not stay the best for ever
 

@@ -8,13 +8,11 @@ from jaxrl.config.lessons import PROGRESS
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import mistake_at
 from jaxrl.errors import suggest
-from jaxrl.rollout.summary import Metrics, look_up
+from jaxrl.rollout.summary import ENDINGS, LIFE_MEANS, Metrics, look_up
 from jaxrl.storage.stored_names import from_meta, to_meta
 from jaxrl.training.best import is_measure, is_stat
 
 _COUNT = "/decisions"
-_ENDINGS = {"": ("deaths", "truncations"), "ended_": ("deaths",), "cut_": ("truncations",)}
-_OF_LIVES = {kind + figure: ends for kind, ends in _ENDINGS.items() for figure in ("life_return", "life_length")}
 
 
 @dataclass
@@ -96,12 +94,12 @@ class Curriculum:
         """Of the lives or episodes that the mean is over, and of all that finish."""
         if (prefix := self._life_prefix(key)) is None:
             return ["episodes"], ["episodes"]
-        ends = _OF_LIVES.get(key.removeprefix(prefix), _ENDINGS[""])
-        return [prefix + end for end in ends], [prefix + end for end in _ENDINGS[""]]
+        ends = LIFE_MEANS.get(key.removeprefix(prefix), ENDINGS[""])
+        return [prefix + end for end in ends], [prefix + end for end in ENDINGS[""]]
 
     def _life_prefix(self, key: str) -> str | None:
         """The group's prefix of a mean over lives, or None for a mean over episodes."""
-        if (figure := key.rpartition("/")[2]) in _OF_LIVES and not is_stat(key):
+        if (figure := key.rpartition("/")[2]) in LIFE_MEANS and not is_stat(key):
             return key.removesuffix(figure)
         return "" if self._has_infos and is_stat(key) else None
 
