@@ -81,8 +81,14 @@ def _figure_names(*results: Metrics) -> list[str]:
     means = {key for key in keys if f"{key}_stderr" in keys}
     hidden = {key + suffix for key in means for suffix in SUFFIXES} | (set(_NOT_FIGURES) - means)
     if not all(any(result.get(count) for result in results) for count in ("ended_lives", "cut_lives")):
-        hidden |= {key for key in means if _ENDING.sub("", key) in means - {key}}
+        hidden |= {key for key in means if all(_repeats(key, result) for result in results)}
     return [key for key in keys if key not in hidden]
+
+
+def _repeats(key: str, result: Metrics) -> bool:
+    """The name alone does not tell: a world may report `cut_wood` beside `wood`."""
+    pooled = _ENDING.sub("", key)
+    return pooled != key and pooled in result and result.get(key) in (None, result[pooled])
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

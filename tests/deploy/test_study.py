@@ -65,6 +65,12 @@ def test_a_table_gives_means_by_ending_only_if_lives_stopped_in_both_ways(run):
     assert "cut_lives" in hasty and "success_rate" in hasty and not re.search("(ended|cut)_(life_|success)", hasty)
 
 
+def test_a_table_keeps_a_figure_of_the_world_s_that_is_named_like_a_mean_by_ending(run):
+    result = jaxrl.compare({"run": run[0].dir, "hasty": ward.hasty}, episodes=2)["players"]["hasty"]
+    result |= {"wood": 5.0, "wood_stderr": None, "cut_wood": 2.0, "cut_wood_stderr": None}
+    assert "cut_wood" in evaluation_table(result)
+
+
 def test_an_episode_depends_on_the_seed_and_its_number_alone(run):
     def lives(episodes, **keys):
         jaxrl.evaluate(run[0].dir, episodes=episodes, records="lives.csv", **keys)
