@@ -61,7 +61,8 @@ def test_a_vectorised_environment_gives_them_in_every_mode(mode):
 
 
 def test_a_life_that_the_trainer_cuts_gives_its_info_too():
-    assert filed(Scored, 1, env_keys={"max_episode_ticks": 1})["stage/cut_ticks"] == [1]
+    found = filed(Scored, 1, env_keys={"max_episode_ticks": 1})
+    assert found["stage/ticks"] == found["stage/cut_ticks"] == [1]
 
 
 def test_names_beyond_the_limit_are_dropped_with_a_warning(capsys):
@@ -69,7 +70,8 @@ def test_names_beyond_the_limit_are_dropped_with_a_warning(capsys):
         def step(self, action):
             return *super().step(action)[:4], dict.fromkeys(range(70), 1)
 
-    assert sum(map(str.isdigit, filed(Wordy, 8))) == 64 and capsys.readouterr().err.count("more than 64 names") == 1
+    assert set(filed(Wordy, 8)) == {f"{kind}{number}" for kind in ("", "ended_") for number in range(64)}
+    assert capsys.readouterr().err.count("more than 64 names") == 1
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
