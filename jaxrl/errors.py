@@ -1,5 +1,7 @@
 """The ways in which a run can fail, and how each is worded for the user."""
 
+from __future__ import annotations
+
 import contextlib
 import difflib
 import importlib
@@ -31,6 +33,14 @@ class ContractError(JaxrlError, ValueError):
     """The environment breaks the slot contract."""
 
     exit_status = 2
+
+
+class EnvKeyError(ConfigError):
+    """A mistake in a key of `env`, found by code that does not know where the config has it."""
+
+    def __init__(self, message: str, key: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.key = key
 
 
 class Diverged(JaxrlError):
@@ -100,7 +110,7 @@ def users_code() -> Iterator[None]:
     except Exception as error:
         files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
         ours = [*_folders_of("jaxrl", "jax", "jaxlib", "flax", "numpy"), Path(contextlib.__file__)]
-        if not all(any(map(file.is_relative_to, ours)) for file in files):
+        if not all(is_within(file, *ours) for file in files):
             vars(error).setdefault(_FROM_USER, "")
         raise
 
@@ -112,7 +122,7 @@ def is_from_users_code(error: BaseException) -> bool:
 def with_remote_traceback(error: Exception, text: str, is_users: bool) -> Exception:
     if is_users:
         vars(error)[_FROM_USER] = text
-    error.add_note(f"It was raised in a worker process:\n{text}")
+    error.add_note(f"It was raised in another process:\n{text}")
     return error
 
 
@@ -123,17 +133,21 @@ def users_traceback(error: BaseException) -> str:
     hidden = _folders_of("jaxrl", "jax", "jaxlib", "flax")
     report = traceback.TracebackException.from_exception(error)
     frames = report.stack
-    last_of_ours = max(i for i, frame in enumerate(frames) if Path(frame.filename).is_relative_to(hidden[0]))
+    last_of_ours = max(i for i, frame in enumerate(frames) if is_within(Path(frame.filename), hidden[0]))
     theirs = [
         frame
         for frame in frames[last_of_ours + 1 :]
-        if not frame.filename.startswith("<frozen") and not any(map(Path(frame.filename).is_relative_to, hidden))
+        if not frame.filename.startswith("<frozen") and not is_within(Path(frame.filename), *hidden)
     ]
     report.stack = traceback.StackSummary.from_list(theirs or frames[last_of_ours:][:1])
-    report.__notes__ = [note for note in report.__notes__ or [] if "JAX has removed" not in note]
+    report.__notes__ = [note for note in getattr(report, "__notes__", None) or () if "JAX has removed" not in note]
     if "JAX has removed" in str(error.__cause__):
         report.__cause__ = None
     return "".join(report.format())
+
+
+def is_within(path: Path, *places: Path) -> bool:
+    return not {path, *path.parents}.isdisjoint(places)
 
 
 def _folders_of(*packages: str) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl.config import yaml_text
 from jaxrl.config.lessons import Lesson
 from jaxrl.config.mlagents.translate import notes, read_mlagents, translate, translate_origins
-from jaxrl.config.references import checksum, find, pin
+from jaxrl.config.references import NOT_SAVED, checksum, find, pin
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import pin_build
 from jaxrl.config.validate import REMOVED, validate
@@ -19,7 +19,6 @@ from jaxrl.errors import ConfigError, suggest, warn
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 
-NOT_SAVED = "Python object, not saved: "
 _SAMPLERS = ("env", "params")  # an override replaces an entry of this section whole
 _CHECKSUM = "# The checksum of the world's file: "  # a comment in a run's config
 # A config that has all these sections is taken to be one that a run has stored.
@@ -126,7 +125,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise ConfigError(f"'{argument}' is not an override. Write key=value, such as ppo.epochs=4.")
         key = key.strip()
-        is_text = key in ("env.id", "init_from", "unity.package_version") or key.endswith(".demos")
+        is_text = key in ("env.id", "env.python", "init_from", "unity.package_version") or key.endswith(".demos")
         overrides[key] = text if is_text and text != "null" else yaml_text.parse(text, f"The value of {key}")[0]
     return overrides
 
@@ -212,12 +211,16 @@ def _with_moved_world(data: dict[str, Any], text: str, folders: list[Path]) -> d
 
 
 def _absolute_paths(value: Any, folders: list[Path], path: KeyPath = ()) -> Any:
-    """Make the files that `env.id`, `env.wrappers`, `network`, `plays`, `demos` and `init_from` name absolute."""
+    """Make the files that `env`, `network`, `plays`, `demos` and `init_from` name absolute."""
     is_player = len(path) == 3 and path[::2] == ("groups", "plays") and value != "random"
     is_demos = path[-3::2] == ("signals", "demos")
     if (is_player or is_demos or path == ("init_from",)) and isinstance(value, str | os.PathLike):
         found = find(value, folders, Path.exists)
         return str(found) if found else pin(os.fspath(value), folders)
+    if path == ("env", "python") and isinstance(value, str | os.PathLike):
+        # Links are not followed, since an environment's interpreter is a link to one that lacks its packages.
+        places = (os.path.abspath(folder / os.path.expanduser(value)) for folder in folders)  # noqa: PTH100, PTH111
+        return next(filter(os.path.exists, places), value)
     if path == ("env", "wrappers"):
         if isinstance(value, list | tuple):
             return [_absolute_paths(entry, folders, path) for entry in value]

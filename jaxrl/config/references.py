@@ -1,5 +1,7 @@
 """Code that a config names, as `FILE.py:name` or `package.module:name`."""
 
+from __future__ import annotations
+
 import ast
 import hashlib
 import importlib
@@ -14,9 +16,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from jaxrl.errors import ConfigError, suggest, users_code
+from jaxrl.errors import ConfigError, is_within, suggest, users_code
 
 T = TypeVar("T")
+NOT_SAVED = "Python object, not saved: "
+_STANDARD_LIBRARY = Path(os.__file__).parent, Path(sys.base_prefix, "DLLs")
 _hidden_helpers: dict[Path, dict[str, ModuleType]] = {}  # by folder, its modules whose names another folder has taken
 
 
@@ -118,7 +122,7 @@ def _own_helpers(folder: Path, *files: Path) -> Iterator[None]:
         _hidden_helpers[folder] = take_out()
         sys.modules.update(others)
     for file in (*files, *loaded):
-        if file.suffix == ".py" and file.is_relative_to(folder) and (late := _late_imports(file) & taken):
+        if file.suffix == ".py" and is_within(file, folder) and (late := _late_imports(file) & taken):
             raise ConfigError(
                 f"{file} imports {min(late)} inside a function, where it would get another folder's module of that "
                 "name. Import it at the top of the file, or rename it."
@@ -133,9 +137,10 @@ def _module_names(folder: Path) -> set[str]:
 def _is_from_another_folder(name: str, folder: Path) -> bool:
     """Whether `import name` gives a module that is neither installed nor in `folder`."""
     with suppress(ValueError):  # a module that was made by hand has no spec
-        if name not in sys.stdlib_module_names and (spec := importlib.util.find_spec(name)):
+        if (spec := importlib.util.find_spec(name)) and spec.origin not in ("built-in", "frozen"):
             home = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or folder / name)).parent
-            return home.resolve() != folder and not {"site-packages", "dist-packages"} & set(home.parts)
+            is_installed = {"site-packages", "dist-packages"} & set(home.parts) or is_within(home, *_STANDARD_LIBRARY)
+            return home.resolve() != folder and not is_installed
     return False
 
 

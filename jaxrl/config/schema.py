@@ -12,12 +12,12 @@ from jaxrl.config.references import read_wrappers
 from jaxrl.config.unity import UNITY, UnityConfig
 from jaxrl.config.values import Count, Fraction, Named, NonNegative, Number, Positive, Section, Whole, Word, flatten
 
-Demos = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 Schedule = Annotated[Literal["constant", "linear", "cosine"], Word]
 EVAL = "eval/"  # before the name of each metric of an evaluation in training
 _MOST_LAYERS = 1000  # each is traced and compiled on its own
 # Runs that differ only in keys that begin with these are seeds of one experiment.
-NOT_SETTINGS = ("seed", "platform", "devices", "checkpoint.", "wandb.", "env.worker", "env.max_restarts")
+NOT_SETTINGS = ("seed", "platform", "devices", "checkpoint.", "wandb.", "env.worker", "env.max_restarts", "env.python")
 NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network keys that may change for trained weights
 
 
@@ -38,7 +38,7 @@ class IntrinsicConfig(SignalConfig):
 
 
 class ImitationConfig(SignalConfig):
-    demos: Annotated[Demos, Field(min_length=1)]
+    demos: Annotated[PathText, Field(min_length=1)]
     """The [demonstrations](imitation.md#demonstrations): a table, a `.demo` file, a folder of those, or `minari:ID`."""
 
 
@@ -104,8 +104,11 @@ Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if
 class EnvConfig(Section):
     id: str = "arena"
     """The world: `arena`, `ecosystem`, `walk`, `FILE.py:factory`, `package.module:factory`, `gymnasium:ID`,
-    `pettingzoo:ID`, `jaxmarl:NAME`, `gymnax:ID`, `craftax:ID`, `pgx:ID`, `jumanji:ID`, `brax:ID`,
+    `pettingzoo:ID`, `envpool:ID`, `jaxmarl:NAME`, `gymnax:ID`, `craftax:ID`, `pgx:ID`, `jumanji:ID`, `brax:ID`,
     `unity:PATH` or `unity:editor`."""
+    python: PathText | None = None
+    """[Another interpreter](python-environments.md#in-its-own-interpreter) for a Python environment, such as
+    `sim-venv/bin/python`. It needs neither jaxrl nor JAX."""
     kwargs: Annotated[dict[str, object], Named] = {}
     """Keyword arguments for the world's factory."""
     wrappers: Annotated[list[Any], BeforeValidator(read_wrappers)] = []
@@ -122,7 +125,8 @@ class EnvConfig(Section):
     """For a Python environment: the most agents that a world may hold at once. Unset, it is inferred and
     grows when more appear, at the price of a rare recompilation."""
     workers: Whole = 0
-    """For a Python environment: how many processes step the worlds. With 0 the trainer's own does."""
+    """For a Python environment: how many processes step the worlds. With 0 the trainer's own does, but
+    `python` always has one."""
     worker_timeout: Positive = 60
     """A worker that takes longer than this many seconds over a tick is restarted."""
     max_restarts: Whole = 10

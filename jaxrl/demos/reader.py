@@ -14,7 +14,7 @@ from jaxrl.demos.recording import GROUP, MASK, REWARD, Arrays, Demonstrations, L
 from jaxrl.demos.table import Table
 from jaxrl.envs.host.layout import without_mask_and_text
 from jaxrl.errors import ConfigError, first_line, import_extra, suggest, warn
-from jaxrl.slots.single import MASK_KEY
+from jaxrl.slots.plain import MASK_KEY
 from jaxrl.slots.spaces import split
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 

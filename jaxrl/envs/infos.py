@@ -3,9 +3,11 @@
 Those of Python environments stay on the host, so a name that first appears late causes no recompilation.
 """
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ _RENAMED = {"is_success": "success_rate"}
 # These are messages to a trainer, and say nothing of how well the agents did.
 _PROTOCOL = {"action_mask", "team_result", "discount", "terminated", "truncated", "TimeLimit.truncated"}
 _PROTOCOL |= {"final_obs", "final_observation", "terminal_observation", "returned_episode", "returned_episode_valid"}
+_PROTOCOL |= {"final_info", "env_id"}
+_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
 
 def named_leaves(info: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
@@ -42,10 +46,57 @@ class LastInfo(NamedTuple):
     time: int = 0  # in the rollout
 
 
+def entries_in(info: object, prefix: str = "", depth: int = 0) -> dict[str, float | str]:
+    """The finite numbers and the text in `info`, named as by `named_leaves`. This runs for every agent and tick."""
+    entries: dict[str, float | str] = {}
+    if depth == _MAX_DEPTH or not isinstance(info, (dict, Mapping)):
+        return entries
+    for key, value in info.items():
+        if key in _PROTOCOL:
+            continue
+        name = f"{prefix}{_RENAMED.get(key, key)}"
+        if isinstance(value, _NUMBERS) or _is_number(value):
+            if math.isfinite(number := float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())):
+                entries[name] = number
+        elif isinstance(value, str):
+            entries[name] = str(value)
+        elif isinstance(value, Mapping):
+            entries.update(entries_in(value, f"{name}/", depth + 1))
+    return entries
+
+
 def numbers_in(info: object) -> dict[str, float]:
-    """Text, arrays and whatever is not finite are skipped."""
-    numbers = {name: float(np.asarray(value).item()) for name, value in named_leaves(info) if _is_number(value)}
-    return {name: number for name, number in numbers.items() if math.isfinite(number)}
+    return {name: entry for name, entry in entries_in(info).items() if isinstance(entry, float)}
+
+
+def columns_of(rows: Sequence[Mapping[str, float | str] | None]) -> dict[str, np.ndarray]:
+    """From each world's entries: each name's number in every world, or NaN where a world has none."""
+    columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(rows), np.nan))
+    for index, entries in enumerate(rows):
+        for name, entry in entries.items() if entries else ():
+            if type(entry) is float:
+                columns[name][index] = entry
+    return dict(columns)
+
+
+def columns_in(info: Any, worlds: int, prefix: str = "") -> dict[str, np.ndarray]:
+    """`columns_of` for a vectorised environment's info, which says under `_KEY` which worlds have a key."""
+    if not isinstance(info, Mapping):
+        return {prefix + name: column for name, column in columns_of(list(map(entries_in, info))).items()}
+    columns = {}
+    for key, value in info.items():
+        if key in _PROTOCOL or str(key).startswith("_"):
+            continue
+        name, found = f"{prefix}{_RENAMED.get(key, key)}", {}
+        if isinstance(value, Mapping):
+            found = columns_in(value, worlds, f"{name}/")
+        elif isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.dtype(object):
+            found = columns_in([{key: one} for one in value], worlds, prefix) if len(value) == worlds else {}
+        elif getattr(value, "size", 0) == worlds and value.ndim and value.dtype.kind in "biuf":
+            numbers = np.asarray(value, float).ravel()
+            found = {name: np.where(np.isfinite(numbers), numbers, np.nan)}
+        columns.update({name: np.where(info.get(f"_{key}", True), column, np.nan) for name, column in found.items()})
+    return columns
 
 
 def by_name(infos: Iterable[LastInfo], named_groups: Iterable[str]) -> dict[str, list[float]]:

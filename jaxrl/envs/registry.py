@@ -1,5 +1,6 @@
 """From `env.id`, or an object, to worlds that the trainer can run."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -10,43 +11,58 @@ from typing import Any, NamedTuple
 from gymnasium import Env
 from gymnasium.vector import VectorEnv
 
-from jaxrl.config.load import ConfigSource, load_config
-from jaxrl.config.references import import_reference
+from jaxrl.config.load import ConfigSource, load_config, to_data
+from jaxrl.config.references import NOT_SAVED
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import error_at
 from jaxrl.config.values import flatten
+from jaxrl.envs.adapters.making import PYTHON_LIBRARIES, Maker, find_factory
+from jaxrl.envs.adapters.recognition import is_python, signature_of
+from jaxrl.envs.adapters.running_statistics import refuse_statistics_in_attributes
+from jaxrl.envs.adapters.vector import is_vector
+from jaxrl.envs.adapters.world import close_env
 from jaxrl.envs.builtin.arena import arena
 from jaxrl.envs.builtin.ecosystem import Ecosystem
 from jaxrl.envs.builtin.walk import Walk
-from jaxrl.envs.host import gymnasium, pettingzoo
-from jaxrl.envs.host.adapter import close_env
-from jaxrl.envs.host.recognition import is_python, signature_of
+from jaxrl.envs.host.copies import copier
+from jaxrl.envs.host.guest import GuestBatch
+from jaxrl.envs.host.recipe import locating_keys
 from jaxrl.envs.host.worlds import HostWorlds, open_host_worlds
 from jaxrl.envs.jax import jaxmarl, pgx, single_agent
-from jaxrl.envs.jax.foreign import wrapper_layers
+from jaxrl.envs.jax.foreign import refuse_statistics_in_state, wrapper_layers
 from jaxrl.envs.jax.worlds import JaxWorlds
-from jaxrl.envs.making import Maker
-from jaxrl.envs.running_statistics import refuse_statistics_in_attributes, refuse_statistics_in_state
 from jaxrl.envs.worlds import Worlds
-from jaxrl.errors import ConfigError, ContractError, import_extra, suggest, users_code
+from jaxrl.errors import (
+    ConfigError,
+    ContractError,
+    EnvKeyError,
+    JaxrlError,
+    import_extra,
+    is_from_users_code,
+    suggest,
+    users_code,
+)
 from jaxrl.runtime.global_rng import restoring_globals
 from jaxrl.slots.contract import SlotEnv
 from jaxrl.slots.spec import Spaces
 
 BUILT_IN: dict[str, Callable[..., SlotEnv]] = {"arena": arena, "ecosystem": Ecosystem, "walk": Walk}
-LIBRARIES = {
+_JAX_LIBRARIES = {
     "jaxmarl": jaxmarl.factory,
     "gymnax": single_agent.gymnax_factory,
-    "gymnasium": gymnasium.factory,
-    "pettingzoo": pettingzoo.factory,
     "craftax": single_agent.craftax_factory,
     "pgx": pgx.factory,
     "jumanji": single_agent.jumanji_factory,
     "brax": single_agent.brax_factory,
 }
+LIBRARIES = _JAX_LIBRARIES | PYTHON_LIBRARIES
 OBJECT = "object"  # the id, in a saved config, of an environment that was passed from Python
 NO_WORLD = "none"  # the id of a run that was cloned from logs alone
 _PLAIN = (str, int, float, list, PathLike, type(None))  # left to the config's validation
+_OWN_INTERPRETER = (
+    "If the simulator needs other releases of NumPy, Gymnasium or Python than jaxrl, install it in an environment of "
+    "its own, and add env.python=sim-venv/bin/python."
+)
 _BATCHES = "runs a batch of worlds, which jaxrl does by itself (env.num_envs)"
 _CONVERTS = "converts to another API"
 _UNSUPPORTED_WRAPPERS = {
@@ -111,13 +127,16 @@ def open_worlds(
             unity = import_extra("jaxrl.envs.unity.worlds", "grpcio protobuf onnx onnxruntime")
             worlds = unity.open_scenes(config, known or {}, run_dir)
         else:
-            worlds = _open_environment(config, env, known or {}, rendered)
+            with locating_keys(config), _suggesting_own_interpreter(config):
+                worlds = _open_environment(config, env, known or {}, rendered)
         with closing(worlds):
             yield worlds
 
 
 def _open_environment(config: Config, env: object, known: Mapping[str, Spaces], rendered: bool) -> Worlds:
     make, ready_made = _maker(config, env)
+    if python := config.env.python:
+        return open_host_worlds(GuestBatch(python, "probe", make, rendered), make, config, False, known)
     made = make()
     outermost = made[0] if isinstance(made, tuple) else made  # gymnax.make gives (env, params)
     worlds: JaxWorlds | HostWorlds
@@ -129,8 +148,10 @@ def _open_environment(config: Config, env: object, known: Mapping[str, Spaces], 
     elif is_python(made):
         refuse_statistics_in_attributes(made)
         if rendered and ready_made is None:
-            made, make = _remake_for_rendering(made, make)
-        worlds = open_host_worlds(made, make, ready_made, known)
+            made, make = make.for_rendering(made)
+        if ready_made is not None and not is_vector(made) and (config.env.num_envs > 1 or config.env.workers):
+            make = replace(make, factory=copier(ready_made))  # before the probe changes it
+        worlds = open_host_worlds(make.probe(made), make, config, ready_made is not None, known)
     else:
         raise ContractError(
             f"{config.env.id} gave a {type(made).__name__}, which is not a jaxrl.SlotEnv, nor an environment of "
@@ -141,9 +162,9 @@ def _open_environment(config: Config, env: object, known: Mapping[str, Spaces], 
 
 
 def is_jax_world(config: Config, env: object) -> bool:
-    if env is None and config.is_unity:
+    if config.env.python or (env is None and config.is_unity):
         return False
-    with restoring_globals():
+    with restoring_globals(), locating_keys(config), _suggesting_own_interpreter(config):
         make, ready_made = _maker(config, env)
         if jax_kind(made := make()):
             return True
@@ -152,51 +173,62 @@ def is_jax_world(config: Config, env: object) -> bool:
     return False
 
 
+@contextmanager
+def _suggesting_own_interpreter(config: Config) -> Iterator[None]:
+    """For a simulator that is missing, or fails on this NumPy or Gymnasium as it is imported or built."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        is_clash = isinstance(error, ImportError) or re.search(r"(?i)numpy|np\.|gym", str(error))
+        if is_clash and is_from_users_code(error) and not isinstance(error, JaxrlError) and not config.env.python:
+            error.add_note(_OWN_INTERPRETER)
+        raise
+
+
 def _maker(config: Config, env: object) -> tuple[Maker, object]:
     """Returns the maker, and the environment itself if it was given ready-made."""
-    try:
-        given = _find(config.env.id) if env is None else env
-    except ConfigError as error:
-        raise error_at(config, ("env", "id"), str(error)) from None
+    settings = config.env
+    make = Maker(settings.id, settings.kwargs, settings.wrappers, config.seed, is_guest=bool(settings.python))
+    if settings.python:
+        _check_for_guest(config, env)
+        return make, None
+    given = _find(settings.id) if env is None else env
     if callable(given):
-        return Maker(given, config, config.env.id if env is None and ".py:" in config.env.id else None), None
-    if config.env.kwargs:
-        message = f"{config.env.id} is built already, so env.kwargs cannot be used. Pass what makes it, or drop them."
+        is_in_file = env is None and ".py:" in settings.id
+        return (replace(make, found={settings.id: given}) if is_in_file else replace(make, factory=given)), None
+    if settings.kwargs:
+        message = f"{settings.id} is built already, so env.kwargs cannot be used. Pass what makes it, or drop them."
         raise error_at(config, ("env", "kwargs"), message)
-    return Maker(lambda: given, config), given
+    return replace(make, factory=lambda: given), given
 
 
-def _remake_for_rendering(made: object, make: Maker) -> tuple[object, Maker]:
-    kwargs = make.config.env.kwargs | {"render_mode": "rgb_array"}
-    drawing = replace(make, config=make.config.with_keys({"env.kwargs": kwargs}))
-    try:
-        remade = drawing()
-    except ConfigError:  # the factory takes no render_mode, but the environment may render anyway
-        return made, make
-    close_env(made)
-    return remade, drawing
+def _check_for_guest(config: Config, env: object) -> None:
+    kind, _, name = config.env.id.partition(":")
+    if env is not None or not name or kind in (*_JAX_LIBRARIES, OBJECT):
+        message = f"env.python is for a Python environment that env.id names, as in sim.py:make, not {config.env.id}."
+        raise error_at(config, ("env", "python"), message)
+    if NOT_SAVED in str(to_data([config.env.kwargs, config.env.wrappers])):
+        raise ConfigError("With env.python, env.kwargs and env.wrappers can hold only numbers, text, lists and dicts.")
 
 
 def _find(env_id: str) -> object:
     kind, _, name = env_id.partition(":")
     if env_id.lower() in BUILT_IN:
         return BUILT_IN[env_id.lower()]
-    if kind in LIBRARIES:
-        return LIBRARIES[kind](name)
     if env_id == NO_WORLD:
-        raise ConfigError(
-            "this run was cloned from a table alone. To play in a world, clone it with env.id naming that."
-        )
-    if kind == OBJECT:
-        raise ConfigError(f"the world was the Python object {name}. Pass it again, as env=, from Python.")
-    if env_id.endswith(".py"):
-        raise ConfigError(f"env.id needs the factory's name too, as in {env_id}:make")
-    if not name:
+        problem = "this run was cloned from a table alone. To play in a world, clone it with env.id naming that."
+    elif kind == OBJECT:
+        problem = f"the world was the Python object {name}. Pass it again, as env=, from Python."
+    elif env_id.endswith(".py"):
+        problem = f"env.id needs the factory's name too, as in {env_id}:make"
+    elif not name and kind not in LIBRARIES:
         options = [*BUILT_IN, *(f"{library}:{env_id}" for library in LIBRARIES), "unity:PATH", "FILE.py:factory"]
         advice = suggest(env_id, BUILT_IN)
         advice = advice if advice.endswith("?") else f"Choose from: {', '.join(options)}."
-        raise ConfigError(f"there is no environment '{env_id}'. {advice}")
-    return import_reference(env_id, [*LIBRARIES, "unity"])
+        problem = f"there is no environment '{env_id}'. {advice}"
+    else:
+        return find_factory(env_id, LIBRARIES, ["unity"])
+    raise EnvKeyError(problem, ("id",))
 
 
 class JaxKind(NamedTuple):

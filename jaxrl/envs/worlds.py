@@ -5,12 +5,13 @@ from types import ModuleType
 from typing import TypeVar
 
 import jax
+import numpy as np
 
 from jaxrl.config.schema import Config
 from jaxrl.envs.infos import LastInfo
 from jaxrl.slots.spec import WorldSpec
 
-Number = TypeVar("Number", int, jax.Array)
+Number = TypeVar("Number", int, np.ndarray, jax.Array)
 HAS_RESTED = -1  # in place of the previous episode's length
 _MIN_LENGTH = 100  # ticks. Shorter episodes are not staggered, so small runs have a fixed batch size
 _GOLDEN = 0.6180339887  # its multiples spread evenly, however many worlds there are
@@ -27,6 +28,7 @@ class Worlds:
     stat_names: Sequence[str] = ()
     package = ""  # the package that the environment comes from
     is_python = False  # a Gymnasium, PettingZoo or RLlib environment
+    is_vectorised = False  # a Python environment that steps all its worlds at once
     is_parallel = False  # they step without Python, so several CPU cores can share them
     is_resizable = False  # `configure` can change their number
     is_fixed = True  # their number stays the same during a run, so they can be sharded over devices

@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config.load import NOT_SAVED
-from jaxrl.config.references import import_reference, relocate
+from jaxrl.config.references import NOT_SAVED, import_reference, relocate
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import error_at
 from jaxrl.errors import ConfigError

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.host.adapter import Agent, TickReport, World
-from jaxrl.envs.host.gymnasium import VectorBatch
+from jaxrl.envs.adapters.world import Agent, TickReport, World
 from jaxrl.envs.host.worlds import LocalWorlds
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.worlds import Worlds
@@ -96,7 +95,7 @@ class _Filmed(World):
 
 def _host_frames(config: Config, worlds: Worlds, players_for: PlayersFor) -> Frames:
     name = config.env.id
-    if not isinstance(worlds, LocalWorlds) or isinstance(worlds.batch, VectorBatch):
+    if not isinstance(worlds, LocalWorlds) or worlds.is_vectorised:
         raise ConfigError(f"{name} runs its own worlds, so it cannot be filmed. Pass a single environment as env.id.")
     (world,) = worlds.batch.worlds
     if (render := world.method("render")) is None:

@@ -18,7 +18,8 @@ from jaxrl.config import yaml_text
 from jaxrl.errors import ConfigError, ContractError, suggest
 from jaxrl.policy.model import Model, Weights
 from jaxrl.policy.network import MemoryState
-from jaxrl.slots.single import check_parts, mask_in, read_parts
+from jaxrl.slots.plain import mask_in
+from jaxrl.slots.single import check_parts, read_parts
 from jaxrl.slots.spaces import shape_of, size_of, stored_dtype
 from jaxrl.storage.policies import actor_weights, read_policies, read_safetensors, rebuild, stored_network, weights_from
 

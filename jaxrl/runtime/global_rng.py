@@ -1,5 +1,7 @@
 """The generators behind `random` and `np.random`, from which many environments draw."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from jaxrl.errors import ContractError
 from jaxrl.runtime.backend import backend
+from jaxrl.slots.plain import Index
 from jaxrl.slots.spaces import choices_of, join, parts_of, plain_key, shape_of, size_of, split
 
 ArrayT = TypeVar("ArrayT", jax.Array, np.ndarray)  # `xp` is the module that goes with it
@@ -24,20 +25,6 @@ class Action(struct.PyTreeNode):
 
     discrete: jax.Array  # [..., branch], each counted from 0
     continuous: jax.Array  # [..., dimension], where -1 and 1 stand for a Box's bounds
-
-
-class Index(int):
-    """A Discrete action. Some environments expect an `int`, and others the NumPy integer of `sample()`."""
-
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(np.int64(int(self)), name)
-
-    def __reduce__(self) -> tuple[type[int], tuple[int]]:
-        return int, (int(self),)
 
 
 class ActionLayout:
@@ -109,6 +96,17 @@ class ActionLayout:
         picked = {name: _as_declared(part, parts[name][index], integer) for name, part in self.parts.items()}
         return join(self.space, picked, "action")
 
+    def as_declared(self, actions: Any, rows: np.ndarray) -> Any:
+        """Those `rows` of a NumPy batch in the form of `for_env`, in the types that the space declares."""
+        parts = split(self.space, actions, "action")
+        return join(self.space, {name: _cast(part, parts[name][rows]) for name, part in self.parts.items()}, "action")
+
+    def picker(self, actions: Any) -> Callable[[int], Any]:
+        """`pick` for an environment, bound to arrays whose contents change."""
+        if isinstance(self.space, spaces.Discrete):
+            return lambda index: Index(actions.item(index))
+        return lambda index: self.pick(actions, index, Index)
+
     def in_blocks(self, flat: ArrayT, fill: float, xp: ModuleType = jnp) -> tuple[ArrayT, ...]:
         """`[..., mask_width]` as blocks of `[..., branch, widest branch]`, with narrower branches padded by `fill`."""
         if len(self.blocks) == 1:
@@ -173,8 +171,10 @@ def _pad_branches(flat: ArrayT, branches: tuple[int, ...], fill: float, xp: Modu
 
 
 def _as_declared(space: spaces.Space, value: np.ndarray, integer: type[int]) -> int | np.ndarray:
-    if isinstance(space, spaces.Discrete):
-        return integer(value)
+    return integer(value) if isinstance(space, spaces.Discrete) else _cast(space, value)
+
+
+def _cast(space: spaces.Space, value: np.ndarray) -> np.ndarray:
     if isinstance(space, spaces.Box) and space.dtype == np.float64:  # a bound rounded to float32 can lie outside
         return np.asarray(np.clip(value.astype(np.float64), space.low, space.high))
     return np.array(value, space.dtype)

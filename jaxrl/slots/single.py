@@ -9,34 +9,18 @@ from gymnasium.vector.utils import iterate
 
 from jaxrl.errors import ContractError
 from jaxrl.slots.faults import UNFIT, invalid_entries
+from jaxrl.slots.plain import without_envelope
 from jaxrl.slots.spaces import shape_of, split, stored_dtype
 from jaxrl.slots.spec import GroupSpec
-
-MASK_KEY = "action_mask"
-
-
-def mask_in(obs: object, info: object = None) -> Any:
-    """The mask that comes with an observation: in it, or else in its info. None if there is none."""
-    if isinstance(obs, dict) and MASK_KEY in obs:
-        return obs[MASK_KEY]
-    return info.get(MASK_KEY) if isinstance(info, dict) else None
-
-
-def without_envelope(space: object, obs: object) -> Any:
-    """PettingZoo's tutorial sends `{"observation": ..., "action_mask": ...}`, and declares only the first."""
-    if isinstance(obs, dict) and len(obs) == 2 and MASK_KEY in obs:
-        (key,) = obs.keys() - {MASK_KEY}
-        return obs if isinstance(space, spaces.Dict) and key in space.spaces else obs[key]
-    return obs
 
 
 def read_parts(group: GroupSpec, obs: object) -> dict[str, np.ndarray]:
     """A Sequence becomes `[entity, feature]` with a last column of ones, and is not padded."""
     sent = split(group.observation_space, without_envelope(group.observation_space, obs), "obs")
     return {
-        name: _read_sequence(name, sent[name], group.sequences[name])
+        name: read_sequence(name, sent[name], group.sequences[name])
         if name in group.sequences
-        else _read_part(name, sent[name], space)
+        else read_part(name, sent[name], space)
         for name, space in group.actor_inputs.items()
     }
 
@@ -66,13 +50,13 @@ def check_parts(group: GroupSpec, parts: Mapping[str, np.ndarray], prefix: str =
         raise ContractError(message)
 
 
-def _read_part(name: str, value: object, space: spaces.Space) -> np.ndarray:
-    shape = shape_of(space)
+def read_part(name: str, value: object, space: spaces.Space, batch: tuple[int, ...] = ()) -> np.ndarray:
+    shape = (*batch, *shape_of(space))
     try:
         if value is None:
             raise TypeError
         sent = np.asarray(value)
-        part = sent.astype(stored_dtype(space))
+        part = sent.astype(stored_dtype(space), copy=False)
     except (TypeError, ValueError):
         raise ContractError(f"{name} must be an array of shape {shape}, not {value!r:.60}.") from None
     if part.shape != shape and part.squeeze().shape != tuple(size for size in shape if size != 1):
@@ -82,7 +66,7 @@ def _read_part(name: str, value: object, space: spaces.Space) -> np.ndarray:
     return part.reshape(shape)
 
 
-def _read_sequence(name: str, value: Any, space: spaces.Sequence) -> np.ndarray:
+def read_sequence(name: str, value: Any, space: spaces.Sequence) -> np.ndarray:
     feature = space.feature_space
     width = spaces.flatdim(feature)
     try:

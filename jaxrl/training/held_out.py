@@ -10,9 +10,9 @@ from gymnasium.vector import VectorEnv
 
 from jaxrl.config.schema import Config
 from jaxrl.config.values import merged
+from jaxrl.envs.adapters.recognition import is_python
 from jaxrl.envs.host.copies import copier
 from jaxrl.envs.host.layout import spaces_by_group
-from jaxrl.envs.host.recognition import is_python
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation.players import PolicySource
 from jaxrl.evaluation.scoring import Evaluator

@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from jaxrl.envs.host.adapter import close_env
+from jaxrl.envs.adapters.world import close_env
 from jaxrl.errors import ConfigError, users_code
 
 T = TypeVar("T")

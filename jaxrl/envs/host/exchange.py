@@ -111,6 +111,7 @@ class SlotAllocator:
         arrays = (tick.views[name], tick.outcomes[name], tick.final_obs[name], exchange.actions[name])
         view, self.outcome, self.final_obs, self.actions = jax.tree.map(lambda array: array[world], arrays)
         self.group, self.obs, self.mask, self.presence = group, view.obs, view.mask, view.presence
+        self.action_of = group.actions.picker(self.actions)
         self.first_capacity = self.first_capacity or group.capacity
         # A single Box of floats is by far the most common observation. An array of its shape is copied without parsing.
         space = group.observation_space

@@ -7,7 +7,7 @@ episode of a test set always keeps them.
 
 from typing import NamedTuple
 
-from jaxrl.envs.host.adapter import Agent, TickReport
+from jaxrl.envs.adapters.world import Agent, TickReport
 from jaxrl.envs.host.exchange import Place, SlotAllocator
 from jaxrl.envs.infos import LastInfo
 

@@ -9,16 +9,16 @@ import gymnasium
 from gymnasium import spaces
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.host.adapter import Agent, ParamsSender, World, world_state
+from jaxrl.envs.adapters.world import MAX_DECLARED, Agent, World
+from jaxrl.envs.host.extras import ParamsSender, world_state
 from jaxrl.envs.naming import check_patterns, group_agents, group_of, team_of
 from jaxrl.errors import ConfigError, ContractError
 from jaxrl.runtime import cluster
-from jaxrl.slots.single import MASK_KEY
+from jaxrl.slots.plain import MASK_KEY, build_space, describe_space, is_a
 from jaxrl.slots.spec import GroupSpec, Spaces, WorldSpec
 
 _MAX_GROUPS = 32  # each has its own network, and each new one recompiles the update
 _MAX_TRUSTED_AGENTS = 64  # a longer `possible_agents` may list ids that are never alive together
-_MAX_CHECKED_AGENTS = 100_000
 _MAX_EMPTY_TICKS = 1000
 
 
@@ -34,7 +34,10 @@ class Need:
 
 
 def usable_spaces(world: World, agent: Agent) -> Spaces:
-    observation, action = world.spaces(agent)
+    observation, action = (
+        build_space(describe_space(space)) if is_a(space, "Space") and not isinstance(space, gymnasium.Space) else space
+        for space in world.spaces(agent)
+    )
     for name, space in (("observation_space", observation), ("action_space", action)):
         if not isinstance(space, gymnasium.Space):
             raise ContractError(f"{name} of {agent!r} must be a gymnasium space, not a {type(space).__name__}.")
@@ -52,7 +55,7 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
     for agent in present:
         team_of(agent, config)  # refuses an agent that has none
     if declared and not known:  # a stored run may be played with fewer agents than it was trained with
-        check_patterns([*present, *islice(probe.declared_agents(), _MAX_CHECKED_AGENTS)], config)
+        check_patterns([*present, *islice(probe.declared_agents(), MAX_DECLARED)], config)
     groups = group_agents(agents, config, known)
     living, listed = (Counter(groups[agent] for agent in dict.fromkeys(some)) for some in (present, agents))
     specs = {}

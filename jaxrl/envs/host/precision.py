@@ -1,11 +1,10 @@
 """Noticing observations whose differences float32 cannot hold."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from jaxrl.slots.single import without_envelope
-from jaxrl.slots.spaces import split, stored_dtype
+from jaxrl.slots.spaces import stored_dtype
 from jaxrl.slots.spec import GroupSpec
 
 _PRECISION_SAMPLES = 50
@@ -20,22 +19,23 @@ _PRECISION_LOST = (
 class PrecisionCheck:
     """Finds whether a world's first observations vary by less than float32 can hold, as a timestamp does."""
 
-    def __init__(self) -> None:
-        self._seen = 0
+    def __init__(self, warn: Callable[[str, str], None], is_sampling: bool) -> None:
+        self._warn, self.is_sampling, self._seen = warn, is_sampling, 0
         self._ranges: dict[tuple[str, str], tuple[np.ndarray, np.ndarray]] = {}  # by group and part
 
-    def add(self, group: GroupSpec, obs: object) -> bool:
-        """Returns whether more samples are needed. `obs` has already been validated."""
-        sent = split(group.observation_space, without_envelope(group.observation_space, obs), "obs")
+    def add(self, group: GroupSpec, sent: Mapping[str, object], tick: int) -> None:
+        """For world 0, while `is_sampling`. The parts that were `sent` have already been validated."""
         for name, space in group.actor_inputs.items():
             if name not in group.sequences and stored_dtype(space) == np.float32:
                 values = np.array(sent[name], np.float64).ravel()
                 low, high = self._ranges.get((group.name, name), (values, values))
                 self._ranges[group.name, name] = np.minimum(low, values), np.maximum(high, values)
         self._seen += 1
-        return self._seen < _PRECISION_SAMPLES
+        self.is_sampling = self._seen < _PRECISION_SAMPLES
+        for name, message in () if self.is_sampling else self._losses():
+            self._warn(message, f"World 0, group '{name}', up to tick {tick}: ")
 
-    def losses(self) -> Iterator[tuple[str, str]]:
+    def _losses(self) -> Iterator[tuple[str, str]]:
         """Each with its group."""
         for (group, name), (low, high) in self._ranges.items():
             with np.errstate(all="ignore"):  # what is not finite is refused elsewhere

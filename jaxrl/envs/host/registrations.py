@@ -1,6 +1,5 @@
 """What a script has registered with Gymnasium and PettingZoo. Workers do not run the script, so it is sent to them."""
 
-import copy
 import importlib
 import pickle
 import sys
@@ -10,6 +9,8 @@ from functools import partial
 
 import cloudpickle
 from gymnasium.envs.registration import EnvSpec
+
+from jaxrl.envs.adapters.gymnasium import portable, with_entry
 
 _REGISTRIES = [("gymnasium", "registry"), ("pettingzoo", "parallel_registry"), ("pettingzoo", "aec_registry")]
 Registration = tuple[str, str, str, bytes]  # the library, its registry, the id, and the pickled spec
@@ -31,23 +32,11 @@ def register(registrations: list[Registration]) -> None:
             getattr(importlib.import_module(library), registry)[env_id] = pickle.loads(spec)
 
 
-def portable(spec: EnvSpec) -> EnvSpec:
-    """Replace an entry point in `__main__` with the class itself, since a worker has another `__main__`."""
-    module, _, name = str(spec.entry_point).partition(":")
-    return _with_entry(spec, getattr(sys.modules[module], name)) if module == "__main__" else spec
-
-
 def _lazy(spec: EnvSpec) -> EnvSpec:
     """Defer unpickling the entry point, so that a worker imports only the packages that it needs."""
     is_class = callable(spec.entry_point)
-    return _with_entry(spec, partial(_load_and_call, cloudpickle.dumps(spec.entry_point))) if is_class else spec
+    return with_entry(spec, partial(_load_and_call, cloudpickle.dumps(spec.entry_point))) if is_class else spec
 
 
 def _load_and_call(entry_point: bytes, /, **kwargs: object) -> object:
     return pickle.loads(entry_point)(**kwargs)
-
-
-def _with_entry(spec: EnvSpec, entry_point: object) -> EnvSpec:
-    spec = copy.copy(spec)
-    vars(spec)["entry_point"] = entry_point
-    return spec

@@ -12,6 +12,7 @@ from types import ModuleType
 import cloudpickle
 
 from jaxrl.envs.host import worker
+from jaxrl.envs.host.guest import GuestLost, describe_exit
 from jaxrl.envs.host.layout import Need
 from jaxrl.envs.host.table import Host
 from jaxrl.errors import JaxrlError, with_remote_traceback
@@ -77,7 +78,9 @@ class Remote:
             case ("info", info):
                 host.note(info)
             case ("error", pickled, text, is_users):
-                raise _unpickle_error(pickled, text, is_users)
+                if isinstance(error := _unpickle_error(pickled, text, is_users), GuestLost):
+                    raise WorkerLost(describe_exit(error.status))
+                raise error
 
     def end(self, wait: bool) -> None:
         if wait and self.need is None:
@@ -100,10 +103,7 @@ class Remote:
 
     def _describe_exit(self) -> str:
         self._process.join(_CLOSE_SECONDS)
-        code = self._process.exitcode
-        if code is not None and code < 0:
-            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        return f"exited with status {code}"
+        return describe_exit(self._process.exitcode or 0)
 
 
 def _unpickle_error(pickled: bytes, text: str, is_users: bool) -> Exception:

@@ -10,18 +10,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.host.adapter import (
-    LARGEST_REWARD,
-    Actions,
-    Agent,
-    ParamsSender,
-    TickReport,
-    World,
-    read_duration,
-    read_reward,
-    world_state,
-)
+from jaxrl.envs.adapters.world import LARGEST_REWARD, Agent, TickReport, World, read_reward
 from jaxrl.envs.host.exchange import Exchange, Place, SlotAllocator
+from jaxrl.envs.host.extras import ParamsSender, read_duration, world_state
 from jaxrl.envs.host.late_pay import DeadAgents, Ended
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.precision import PrecisionCheck
@@ -29,10 +20,11 @@ from jaxrl.envs.infos import LastInfo, numbers_in
 from jaxrl.envs.naming import agent_text, group_of, pattern_group, team_of
 from jaxrl.envs.worlds import rest_after
 from jaxrl.errors import ConfigError, ContractError
-from jaxrl.slots.actions import Index
 from jaxrl.slots.events import NO_GROUP
 from jaxrl.slots.faults import BAD_RESULT
+from jaxrl.slots.plain import without_envelope
 from jaxrl.slots.single import check_parts, read_parts
+from jaxrl.slots.spaces import split
 from jaxrl.slots.spec import WORLD_STATE, Spaces, WorldSpec
 
 T = TypeVar("T")
@@ -63,6 +55,11 @@ class Host(Protocol):
     def note(self, info: LastInfo) -> None: ...
 
 
+def where(world: int, agent: Agent | None, tick: int) -> str:
+    who = "" if agent is None else f", agent {agent!r}"
+    return f"World {world}{who}, tick {tick} of its episode: "
+
+
 class SlotTable:
     """Writes one world's reports into its row of the exchange, whose outcomes the caller has cleared.
 
@@ -83,7 +80,7 @@ class SlotTable:
         self._slotless: dict[Agent, str] = {}  # the groups of this episode's latest ended or stray ids
         self._groups: dict[str, SlotAllocator] = {}
         self._group_cache: dict[Hashable, tuple[str, Spaces]] = {}
-        self._precision = PrecisionCheck() if index == 0 else None
+        self._precision = PrecisionCheck(host.warn, is_sampling=index == 0)
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
         self._outcome = exchange.tick.world
@@ -91,8 +88,8 @@ class SlotTable:
         for name, group in spec.groups.items():
             self._groups.setdefault(name, SlotAllocator()).bind(group, exchange, self.index)
 
-    def actions(self) -> Actions:
-        return {agent: slots.group.actions.pick(slots.actions, slot, Index) for agent, (slots, slot, _) in self._acting}
+    def actions(self) -> dict[Agent, object]:
+        return {agent: slots.action_of(slot) for agent, (slots, slot, _) in self._acting}
 
     def clear(self) -> None:
         """Empty the world until `reset`. The caller clears its row of the exchange."""
@@ -159,8 +156,7 @@ class SlotTable:
         return next(agent for agent, place in self.living.items() if place[:2] == (self._groups[group], slot))
 
     def _where(self, agent: Agent | None, ahead: int = 0) -> str:
-        who = "" if agent is None else f", agent {agent!r}"
-        return f"World {self.index}{who}, tick {self.ticks + ahead} of its episode: "
+        return where(self.index, agent, self.ticks + ahead)
 
     def _rest_or_reset(self) -> None:
         ppo, self._acting = self._config.ppo, []
@@ -341,10 +337,9 @@ class SlotTable:
             else:
                 parts = self._read(agent, slots, obs)  # first, since it may reallocate the arrays
                 slots.write(slots.obs, slot, parts)
-            if self._precision and not self._precision.add(slots.group, obs):
-                for group, message in self._precision.losses():
-                    self._host.warn(message, f"World {self.index}, group '{group}', up to tick {self.ticks}: ")
-                self._precision = None
+            if self._precision.is_sampling:
+                space = slots.group.observation_space
+                self._precision.add(slots.group, split(space, without_envelope(space, obs), "obs"), self.ticks)
             if mask is not None or slots.has_masks:
                 self.located(agent, slots.write_mask, slot, mask)
             slots.presence.acting[slot] = True

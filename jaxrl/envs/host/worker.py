@@ -30,9 +30,9 @@ from jaxrl.runtime.interrupts import OTHER_STOPS
 
 if TYPE_CHECKING:
     from jaxrl.envs.host.layout import Need
+    from jaxrl.envs.host.recipe import Recipe
     from jaxrl.envs.host.registrations import Registration
     from jaxrl.envs.infos import LastInfo
-    from jaxrl.envs.making import Recipe
     from jaxrl.slots.spec import WorldSpec
 
 DONE = b""
@@ -86,12 +86,14 @@ class _Worker:
         self._warned: set[str] = set()
 
     def serve(self, shares: list[range], recipe: Recipe, registrations: list[Registration]) -> None:
+        from jaxrl.envs.host.arrays import runner_for
         from jaxrl.envs.host.registrations import register
-        from jaxrl.envs.host.runner import Runner
 
         register(registrations)
         batch = recipe.build(world for share in shares for world in share)
-        self._runner = Runner(batch, shares, recipe.config, self)
+        _, self.spec, block = self._receive()
+        self._runner = runner_for(batch, shares, recipe.config, self)
+        self._bind(self.spec, block)
         while True:
             match self._deferred.popleft() if self._deferred else self._receive():
                 case ("step", lane):

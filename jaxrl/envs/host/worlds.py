@@ -8,23 +8,23 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from gymnasium.vector import VectorEnv
-
 from jaxrl.arrays.packed import transplant
 from jaxrl.config.schema import Config
-from jaxrl.envs.host.adapter import WorldBatch
-from jaxrl.envs.host.copies import copier
+from jaxrl.envs.adapters.making import Maker
+from jaxrl.envs.adapters.world import WorldBatch
+from jaxrl.envs.host.arrays import runner_for
 from jaxrl.envs.host.exchange import Block, exchange_size, map_exchange, new_block
-from jaxrl.envs.host.gymnasium import VectorBatch
+from jaxrl.envs.host.guest import GuestBatch
 from jaxrl.envs.host.layout import Need, first_spec, largest_in_cluster, with_room
-from jaxrl.envs.host.recognition import adapter_for
+from jaxrl.envs.host.recipe import Recipe
 from jaxrl.envs.host.remote import Remote, WorkerLost
 from jaxrl.envs.host.runner import Runner
 from jaxrl.envs.infos import InfoLog, LastInfo
-from jaxrl.envs.making import Maker, Recipe
 from jaxrl.envs.naming import check_group_names
 from jaxrl.envs.params import ParamTable
 from jaxrl.envs.worlds import Worlds
@@ -128,19 +128,23 @@ class LocalWorlds(PythonWorlds):
     """Worlds in the trainer's process. An environment that the user built is not closed."""
 
     def __init__(self, spec: WorldSpec, config: Config, worlds: Recipe | WorldBatch, owns_envs: bool = True) -> None:
-        super().__init__(spec, len(worlds.worlds) if isinstance(worlds, WorldBatch) else config.env.num_envs, config)
-        self._worlds, self._owns_envs, self.is_resizable = worlds, owns_envs, isinstance(worlds, Recipe)
-        adapter = worlds.worlds[0] if isinstance(worlds, WorldBatch) else worlds.adapter
-        self.kind, self.has_cases, self.lanes = adapter.kind, adapter.can_rest, [range(self.count)]
+        super().__init__(spec, 1 if isinstance(worlds, Recipe) else worlds.vector_size or 1, config)
+        self._worlds, self._owns_envs = worlds, owns_envs
+        adapter = worlds.adapter if isinstance(worlds, Recipe) else worlds.worlds[0]
+        self.is_resizable = isinstance(worlds, Recipe) or worlds.is_resizable
+        self.kind, self.has_cases, self.is_vectorised = adapter.kind, adapter.can_rest, not adapter.can_rest
+        self.configure(config)
 
     def configure(self, config: Config) -> None:
         super().configure(config)
         if isinstance(self._worlds, Recipe):
-            self._worlds, self.count = self._worlds.with_config(config), config.env.num_envs
-            self.lanes = [range(self.count)]
+            self._worlds = replace(self._worlds, config=config)
+        if self.is_resizable and self.exchange is None:
+            self.count = config.env.num_envs
+        self.lanes = [range(self.count)]
 
     def spare(self, config: Config) -> "LocalWorlds":
-        return LocalWorlds(self.spec, config, self._worlds, owns_envs=self.is_resizable)
+        return LocalWorlds(self.spec, config, self._worlds, owns_envs=isinstance(self._worlds, Recipe))
 
     @property
     def batch(self) -> WorldBatch:
@@ -169,7 +173,7 @@ class LocalWorlds(PythonWorlds):
 
     def _build(self) -> None:
         if self.exchange is None:
-            self.runner = Runner(self.batch, self.lanes, self._config, self)
+            self.runner = runner_for(self.batch, self.lanes, self._config, self)
             self._allocate(self.spec)
             self._send_lessons()
 
@@ -191,16 +195,16 @@ class PooledWorlds(PythonWorlds):
 
     def configure(self, config: Config) -> None:
         super().configure(config)
-        self._recipe = self._recipe.with_config(config)
+        self._recipe = replace(self._recipe, config=config)
         self._pickled, count = self._recipe.pickle_for_workers(), config.env.num_envs
-        workers = min(config.env.workers, count)
+        workers = min(config.env.workers or 1, count)
         self.count, self.lanes = count, _split(range(count), min(2, count // workers))
         self._shares = [list(share) for share in zip(*(_split(lane, workers) for lane in self.lanes), strict=True)]
         self._unstarted = [set(range(len(self.lanes))) for _ in range(workers)]  # lanes that await their reset
         self._lost: list[set[int]] = [set() for _ in range(workers)]  # lanes whose tick will never come
 
     def spare(self, config: Config) -> "PooledWorlds":
-        return PooledWorlds(self.spec, self._recipe.with_config(config))
+        return PooledWorlds(self.spec, replace(self._recipe, config=config))
 
     def start(self, stream: Sequence[int]) -> None:
         self._build(stream)
@@ -286,6 +290,7 @@ class PooledWorlds(PythonWorlds):
         self._remotes[index].end(wait=False)
         worlds = ", ".join(f"{lane[0]}-{lane[-1]}" if len(lane) > 1 else str(lane[0]) for lane in self._shares[index])
         advice = "To see what goes wrong in the environment, run it with env.workers=0."
+        advice = "What the simulator printed is above." if self._config.env.python else advice
         self._allow_restart(f"Worker {index} (worlds {worlds}) {how}", advice)
         self._lost[index].update(self._remotes[index].owed)
         self._unstarted[index] = set(range(len(self.lanes)))
@@ -297,32 +302,34 @@ def _split(numbers: range, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
-def open_host_worlds(env: object, make: Maker, given: object, known: Mapping[str, Spaces]) -> HostWorlds:
-    """`make` built `env`, by wrapping `given` if the user passed one. No other world is built until `start`."""
-    config = make.config
-    count, workers = config.env.num_envs, config.env.workers
-    if isinstance(env, VectorEnv):
-        if workers:
-            raise ConfigError("A vectorised environment runs its own worlds. Set env.workers=0, or give a single one.")
-        if config.env.params:
-            raise ConfigError(
-                "A vectorised environment resets itself, so it cannot take env.params. Give a single one."
-            )
-        batch: WorldBatch = VectorBatch(env)
-        return LocalWorlds(_probe_spec(batch, config, known), config, batch, owns_envs=given is None)
-    is_alone = count == 1 and not workers  # then reuse `env`: some simulators load only once per process
-    if given is not None and not is_alone:
-        make = Maker(copier(given), config)  # before the probe changes it
-    adapter = adapter_for(env, config.seed)
-    with users_code():
-        batch = WorldBatch([adapter(env)])
-    spec = _probe_spec(batch, config, known)
-    if is_alone:
-        return LocalWorlds(spec, config, batch, owns_envs=given is None)
-    if given is None:
-        batch.close()
-    recipe = Recipe(make, adapter)
-    return PooledWorlds(spec, recipe) if workers else LocalWorlds(spec, config, recipe)
+def open_host_worlds(
+    batch: WorldBatch, make: Maker, config: Config, is_given: bool, known: Mapping[str, Spaces]
+) -> HostWorlds:
+    """`batch` has one environment, which is the user's own if it `is_given`. No other is built until `start`."""
+    env = config.env
+    with ExitStack() as stack:
+        if not is_given:
+            stack.callback(batch.close)
+        if batch.vector_size:
+            _check_vectorised(config)
+        spec = _probe_spec(batch, config, known)
+        # A simulator in its own interpreter has a worker, so that it can be restarted, unless it is only watched.
+        has_workers = env.workers or (env.python and not (config.is_only_played and env.num_envs == 1))
+        # With one world, the probe's environment is used again: some simulators load only once per process.
+        if batch.vector_size or (env.num_envs == 1 and not has_workers):
+            stack.pop_all()
+            return LocalWorlds(spec, config, batch, owns_envs=not is_given)
+    recipe = Recipe(make, batch.adapter if isinstance(batch, GuestBatch) else type(batch.worlds[0]), config)
+    return PooledWorlds(spec, recipe) if has_workers else LocalWorlds(spec, config, recipe)
+
+
+def _check_vectorised(config: Config) -> None:
+    if config.env.workers:
+        raise ConfigError("A vectorised environment runs its own worlds. Set env.workers=0, or give a single one.")
+    if config.env.params:
+        raise ConfigError("A vectorised environment resets itself, so it cannot take env.params. Give a single one.")
+    if any(network.critic == "world_state" for network in config.networks):
+        raise ConfigError("A vectorised environment has no state() for each world. Try network.critic=separate.")
 
 
 def _probe_spec(batch: WorldBatch, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:

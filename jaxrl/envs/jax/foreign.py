@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from jax.typing import ArrayLike
 
+from jaxrl.envs.adapters.running_statistics import are_running_statistics, learns_statistics
 from jaxrl.envs.infos import MAX_NAMES, TOO_MANY, named_leaves
 from jaxrl.errors import ConfigError, ContractError, suggest, warn
 
@@ -216,3 +217,18 @@ def _shallow_copy(env: Env, changes: dict[str, object], kind: type[Env] | None =
     copied = object.__new__(kind or type(env))
     vars(copied).update(vars(env) | changes)
     return copied
+
+
+def refuse_statistics_in_state(env: Any, state: object) -> None:
+    """For a JAX environment. The state of the game inside the wrappers may hold anything."""
+    *wrappers, game = wrapper_layers(env)
+    if wrappers and are_running_statistics(names := _field_names(state)):
+        with suppress(TypeError, AttributeError):  # its `reset` needs more than a key
+            names -= _field_names(jax.eval_shape(game.reset, jax.random.key(0)))
+        if are_running_statistics(names):
+            raise learns_statistics(" or ".join(type(wrapper).__name__ for wrapper in wrappers))
+
+
+def _field_names(tree: object) -> set[str]:
+    keys = (key for path, _ in jax.tree.leaves_with_path(tree) for key in path)
+    return {jax.tree_util.keystr((key,)).strip(".[']") for key in keys}

@@ -33,7 +33,7 @@ from jaxrl.envs.jax.foreign import (
 from jaxrl.envs.params import Params
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
 from jaxrl.slots.contract import SlotEnv, TimeStep
-from jaxrl.slots.single import mask_in
+from jaxrl.slots.plain import mask_in
 
 if TYPE_CHECKING:
     import brax.envs

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeVar
 
-from jaxrl.envs.host.adapter import TickReport, World
+from jaxrl.envs.adapters.world import TickReport, World
 from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.scene import Rows
 from jaxrl.envs.unity.wire import AgentInfo

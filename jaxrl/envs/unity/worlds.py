@@ -14,9 +14,9 @@ from jaxrl.config.load import for_behaviours
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import EDITOR
 from jaxrl.config.validate import error_at
-from jaxrl.envs.host.adapter import WorldBatch
+from jaxrl.envs.adapters.world import WorldBatch
 from jaxrl.envs.host.layout import spaces_by_group
-from jaxrl.envs.host.runner import Runner
+from jaxrl.envs.host.runner import TableRunner
 from jaxrl.envs.host.worlds import HostWorlds
 from jaxrl.envs.unity.behaviour import Behaviour
 from jaxrl.envs.unity.episodes import PartyRule
@@ -31,6 +31,7 @@ _TURNS_PER_RUN = 10
 _NOT_FOR_UNITY = {
     "kwargs": "Pass a build its arguments as unity.args.",
     "workers": "Each build is a process, and env.num_envs is their number.",
+    "python": "A build needs no interpreter.",
     "teams": "Set each agent's Team Id in its Behavior Parameters.",
     "shared_reward": "Register the agents in a SimpleMultiAgentGroup, and use AddGroupReward.",
 }
@@ -40,6 +41,7 @@ class UnityWorlds(HostWorlds):
     is_fixed = False  # `count` grows when there are more parties
 
     kind = "a Unity scene"
+    runner: TableRunner
 
     def __init__(self, spec: WorldSpec, fleet: Fleet, probed: Probe, config: Config) -> None:
         super().__init__(spec, probed.parties, config)
@@ -82,7 +84,7 @@ class UnityWorlds(HostWorlds):
         """The scenes continue from the probe. A reset would give every agent an action of zeros, whatever its mask."""
         self._roster.reserve(self.count)
         for_tables = self._config.with_keys({"env.params": {}, "env.max_episode_ticks": None})  # the scenes apply both
-        self.runner = Runner(WorldBatch(self._roster.parties), self.lanes, for_tables, self)
+        self.runner = TableRunner(WorldBatch(self._roster.parties), self.lanes, for_tables, self)
         self._allocate(self.spec)
         if list(self._lessons) != list(self._fleet.lessons):
             self._send_lessons()

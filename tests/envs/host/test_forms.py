@@ -14,9 +14,9 @@ from pettingzoo import AECEnv
 from pettingzoo.utils import BaseWrapper
 
 import jaxrl
-from jaxrl.envs.host.table import SlotTable
+from jaxrl.envs.host.arrays import ArrayRunner
 from jaxrl.errors import is_from_users_code
-from jaxrl.slots.actions import Index
+from jaxrl.slots.plain import Index
 from tests.support.host import Four, drive, started, totals
 from tests.support.runs import SMALL
 
@@ -391,8 +391,8 @@ def test_only_what_comes_through_the_users_code_is_shown_as_theirs(monkeypatch):
     with pytest.raises(KeyError) as theirs:
         totals(type("Broken", (Four,), {"step": lambda self, action: {}["orc"]}), 1)
     with started(Four) as worlds:
-        monkeypatch.delattr(SlotTable, "_write_rewards")
+        monkeypatch.delattr(ArrayRunner, "_write_rewards")
         with pytest.raises(AttributeError) as ours:
             drive(worlds, 1)
-    assert "table.py" in traceback.extract_tb(ours.tb)[-1].filename
+    assert "arrays.py" in traceback.extract_tb(ours.tb)[-1].filename
     assert is_from_users_code(theirs.value) and not is_from_users_code(ours.value)

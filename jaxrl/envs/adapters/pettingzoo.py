@@ -1,21 +1,26 @@
 """Multi-agent environments: PettingZoo's parallel and turn-based (AEC) APIs, and those shaped like them."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl.config.references import import_module
-from jaxrl.envs.host.adapter import Actions, Agent, TickReport, World, read_reward, unpack
-from jaxrl.envs.host.registrations import portable
+from jaxrl.envs.adapters.gymnasium import portable
+from jaxrl.envs.adapters.world import Agent, TickReport, World, read_reward, unpack
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
-from jaxrl.slots.single import mask_in
-from jaxrl.slots.spec import Spaces
+from jaxrl.slots.plain import mask_in
 
-ByAgent = Mapping[Agent, object]
+if TYPE_CHECKING:
+    from jaxrl.envs.adapters.world import Actions
+
+    ByAgent = Mapping[Agent, object]
+
 ALL = "__all__"  # in terminations or truncations: whether the episode is over
 COMMON = "__common__"  # in infos: RLlib's key for what belongs to no single agent
 RESULT = "team_result"  # in an agent's info
@@ -28,6 +33,8 @@ AGENT_LISTS = ("possible_agents", "agents", "_agent_ids")
 def factory(name: str) -> Callable[..., object]:
     """`name` is `ID`, or `module:ID` where importing the module registers it. The parallel form is preferred."""
     pettingzoo = import_extra("pettingzoo", "'pettingzoo>=1.28'")
+    if not hasattr(pettingzoo, "aec_registry"):
+        raise ConfigError("This release of PettingZoo has no ids. Name the module, as in package.game_v1:parallel_env")
     module, _, wanted = name.rpartition(":")
     if module:
         import_module(module)
@@ -68,7 +75,7 @@ class _AgentsWorld(World):
         self._action_masks = getattr(self._owner, "action_masks", None)
         self._masks_take_agent = callable(self._action_masks) and bool(inspect.signature(self._action_masks).parameters)
 
-    def spaces(self, agent: Agent) -> Spaces:
+    def spaces(self, agent: Agent) -> tuple[Any, Any]:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
     def declared_agents(self) -> Iterable[Agent]:
@@ -245,7 +252,7 @@ class AecWorld(_AgentsWorld):
             raise ContractError(f"agent_selection stays on {mover!r}, which has ended or is not in `agents`.")
         self._rewards.settle(mover, rewards)
         obs = env.observe(mover)
-        infos |= env.infos
+        infos.update(env.infos)
         report.acting = {mover: self._view(mover, obs, infos.get(mover))}
         report.waiting = dict.fromkeys(agent for agent in [*living, *self._flagged] if agent != mover)
         report.dying = [agent for agent, obs in self._flagged.items() if obs is _TERMINATED]
@@ -259,7 +266,7 @@ class AecWorld(_AgentsWorld):
             flagged = [agent for agent in env.agents if self._is_flagged(agent)]
             if not flagged:
                 break
-            infos |= env.infos  # before the ended agents are removed
+            infos.update(env.infos)  # before the ended agents are removed
             for agent in flagged:
                 if agent in unseen:
                     unseen.remove(agent)

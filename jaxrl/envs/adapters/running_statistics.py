@@ -4,23 +4,22 @@ What such a wrapper learns differs from world to world, and no evaluation, resum
 recognised by what it holds, since a wrapper's name does not say whether its scale is fixed.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
-import jax
-from gymnasium.vector import AsyncVectorEnv
-
-from jaxrl.envs.jax.foreign import wrapper_layers
 from jaxrl.errors import ContractError, users_code
+from jaxrl.slots.plain import is_a
 
 _WRAPPED = ("env", "_env", "aec_env", "gym_env", "venv", "envs", "wrapper")  # where a wrapper keeps what it wraps
 
 
-def refuse_statistics_in_attributes(env: object) -> None:
+def refuse_statistics_in_attributes(env: Any) -> None:
     """For a Python environment."""
-    if isinstance(env, AsyncVectorEnv):  # its worlds are in other processes
+    if is_a(env, "AsyncVectorEnv"):  # its worlds are in other processes
         with users_code():
             sample = env.env_fns[0]()
         with closing(sample):
@@ -29,25 +28,10 @@ def refuse_statistics_in_attributes(env: object) -> None:
     wrapped = [one for one in _members(attributes.get(key) for key in _WRAPPED) if hasattr(one, "step")]
     others = [one for one in _members(attributes.values()) if hasattr(one, "__dict__") and not hasattr(one, "step")]
     is_frozen = attributes.get("_update_running_mean") is False  # Gymnasium's switch
-    if wrapped and not is_frozen and any(_are_running_statistics(dir(one)) for one in (env, *others)):
-        raise _learns_statistics(type(env).__name__)
+    if wrapped and not is_frozen and any(are_running_statistics(dir(one)) for one in (env, *others)):
+        raise learns_statistics(type(env).__name__)
     for inner in wrapped:
         refuse_statistics_in_attributes(inner)
-
-
-def refuse_statistics_in_state(env: Any, state: object) -> None:
-    """For a JAX environment. The state of the game inside the wrappers may hold anything."""
-    *wrappers, game = wrapper_layers(env)
-    if wrappers and _are_running_statistics(names := _field_names(state)):
-        with suppress(TypeError, AttributeError):  # its `reset` needs more than a key
-            names -= _field_names(jax.eval_shape(game.reset, jax.random.key(0)))
-        if _are_running_statistics(names):
-            raise _learns_statistics(" or ".join(type(wrapper).__name__ for wrapper in wrappers))
-
-
-def _field_names(tree: object) -> set[str]:
-    keys = (key for path, _ in jax.tree.leaves_with_path(tree) for key in path)
-    return {jax.tree_util.keystr((key,)).strip(".[']") for key in keys}
 
 
 def _members(values: Iterable[object]) -> list[object]:
@@ -56,7 +40,7 @@ def _members(values: Iterable[object]) -> list[object]:
     return [one for value in values for one in (value if isinstance(value, list) else [value])]
 
 
-def _are_running_statistics(names: Collection[str]) -> bool:
+def are_running_statistics(names: Collection[str]) -> bool:
     """Whether there is a mean, a spread and a sign that they are updated. A fixed mean and spread do no harm."""
     names = {name.strip("_") for name in names}
     for prefix in (match[1] for name in names if (match := re.fullmatch(r"(.*)means?", name))):
@@ -67,7 +51,7 @@ def _are_running_statistics(names: Collection[str]) -> bool:
     return False
 
 
-def _learns_statistics(wrapper: str) -> ContractError:
+def learns_statistics(wrapper: str) -> ContractError:
     return ContractError(
         f"{wrapper} learns statistics as it runs, which an evaluation, a resume or an exported policy would not have. "
         "Leave it out: jaxrl normalises observations and returns by itself, and saves its statistics with the policy."

@@ -1,15 +1,19 @@
 """RLlib's multi-agent API, and Gymnasium's with a Tuple entry for each agent, adapted to PettingZoo's parallel API."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import spaces
 
-from jaxrl.envs.host.adapter import Actions, Agent, unpack
-from jaxrl.envs.host.pettingzoo import AGENT_LISTS, ALL, COMMON, STEP, ParallelWorld
+from jaxrl.envs.adapters.pettingzoo import AGENT_LISTS, ALL, COMMON, STEP, ParallelWorld
+from jaxrl.envs.adapters.world import Agent, unpack
 from jaxrl.errors import ContractError
-from jaxrl.slots.single import MASK_KEY
+from jaxrl.slots.plain import MASK_KEY, is_a
+
+if TYPE_CHECKING:
+    from jaxrl.envs.adapters.world import Actions
 
 
 class _ParallelView:
@@ -32,10 +36,10 @@ class _RllibView(_ParallelView):
         ids = next((ids for ids in lists if ids is not None and len(ids)), ())
         return sorted(ids, key=str) if isinstance(ids, set) else list(ids)
 
-    def observation_space(self, agent: Agent) -> spaces.Space:
+    def observation_space(self, agent: Agent) -> object:
         return self._space("observation_space", agent)
 
-    def action_space(self, agent: Agent) -> spaces.Space:
+    def action_space(self, agent: Agent) -> object:
         return self._space("action_space", agent)
 
     def reset(self, seed: int | None) -> tuple[object, object]:
@@ -60,7 +64,7 @@ class _RllibView(_ParallelView):
         plural, single = getattr(self.env, f"{name}s", None), getattr(self.env, name, None)
         if plural and agent not in plural.keys():  # noqa: SIM118, as a Dict space's `in` tests a sample
             raise ContractError(f"{name}s has no entry for the agent {agent!r}.")
-        by_agent: Any = plural or (single.spaces if isinstance(single, spaces.Dict) else {})
+        by_agent: Any = plural or (getattr(single, "spaces", {}) if is_a(single, "Dict") else {})
         return by_agent[agent] if plural or agent in by_agent else single
 
 
@@ -71,10 +75,10 @@ class _TupleView(_ParallelView):
         super().__init__(env)
         self.possible_agents = [f"agent_{number}" for number in range(len(env.action_space))]
 
-    def observation_space(self, agent: str) -> spaces.Space:
+    def observation_space(self, agent: str) -> object:
         return self.env.observation_space[self.possible_agents.index(agent)]
 
-    def action_space(self, agent: str) -> spaces.Space:
+    def action_space(self, agent: str) -> object:
         return self.env.action_space[self.possible_agents.index(agent)]
 
     def reset(self, seed: int | None) -> tuple[object, object]:
@@ -97,12 +101,12 @@ class _TupleView(_ParallelView):
         if isinstance(info, Sequence):
             return self._by_agent(info, "infos")
         masks = self._by_agent(info[MASK_KEY], MASK_KEY) if info and MASK_KEY in info else {}
-        return {agent: {MASK_KEY: mask} for agent, mask in masks.items()} | {COMMON: info}
+        return {**{agent: {MASK_KEY: mask} for agent, mask in masks.items()}, COMMON: info}
 
     def _by_agent(self, values: Any, name: str) -> dict[Agent, object]:
         if not hasattr(values, "__len__") or len(values) != len(self.agents):
             raise ContractError(f"The {name} need an entry for each of {len(self.agents)} agents, not {values!r:.60}.")
-        return dict(zip(self.agents, values, strict=True))
+        return dict(zip(self.agents, values))
 
 
 class RllibWorld(ParallelWorld):

@@ -1,20 +1,19 @@
 """Which adapter a Python environment needs. This goes by its attributes and behaviour, not by its base class."""
 
+from __future__ import annotations
+
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium import spaces
 
-from jaxrl.envs.host.adapter import World, unpack
-from jaxrl.envs.host.as_parallel import RllibWorld, TupleWorld
-from jaxrl.envs.host.gymnasium import GymnasiumWorld
-from jaxrl.envs.host.pettingzoo import AGENT_LISTS, AecWorld, ParallelWorld
-from jaxrl.errors import ContractError, import_extra, users_code
-from jaxrl.slots.single import without_envelope
+from jaxrl.envs.adapters.as_parallel import RllibWorld, TupleWorld
+from jaxrl.envs.adapters.gymnasium import GymnasiumWorld
+from jaxrl.envs.adapters.pettingzoo import AGENT_LISTS, AecWorld, ParallelWorld
+from jaxrl.envs.adapters.world import World, unpack
+from jaxrl.errors import ContractError, users_code
+from jaxrl.slots.plain import is_a, without_envelope
 
 
 def is_python(env: object) -> bool:
@@ -29,17 +28,8 @@ def is_rllib_class(kind: object) -> bool:
     return any(base.__name__ == "MultiAgentEnv" and not base.__module__.startswith("jaxmarl") for base in bases)
 
 
-def from_old_gym(env: Any) -> Any:
-    """Convert an environment of the package `gym` to Gymnasium. Any other is returned unchanged."""
-    is_old = isinstance(env, getattr(sys.modules.get("gym"), "Env", ())) and not isinstance(env, gymnasium.Env)
-    if not is_old:
-        return env
-    shimmy = import_extra("shimmy.openai_gym_compatibility", "shimmy")
-    return (shimmy.GymV26CompatibilityV0 if _takes_seed(env.unwrapped) else shimmy.GymV21CompatibilityV0)(env=env)
-
-
 def adapter_for(env: Any, seed: int) -> type[World]:
-    if not _takes_seed(env):
+    if not takes_seed(env):
         raise ContractError(f"{type(env).__name__}.reset must take a seed, as reset(self, seed=None, options=None).")
     actions = getattr(env, "action_space", None)
     if callable(actions):
@@ -52,12 +42,13 @@ def adapter_for(env: Any, seed: int) -> type[World]:
 
 def _adapter_by_trial(env: Any, seed: int) -> type[World]:
     """The spaces of several agents look like those of one agent that has several parts. Only the data can tell."""
-    obs_space, actions = getattr(env, "observation_space", None), env.action_space
+    obs_space: Any = getattr(env, "observation_space", None)
+    actions = env.action_space
     have_same_keys = _keys_of(obs_space) and _keys_of(obs_space) == _keys_of(actions)
     if not have_same_keys and not any(hasattr(env, name) for name in AGENT_LISTS):
         return GymnasiumWorld
     obs = without_envelope(obs_space, unpack(env.reset(seed=seed), "reset", "obs, info")[0])
-    if isinstance(obs, Mapping) and not (isinstance(obs_space, spaces.Dict) and obs_space.spaces.keys() <= obs.keys()):
+    if isinstance(obs, Mapping) and not (is_a(obs_space, "Dict") and obs_space.spaces.keys() <= obs.keys()):
         return RllibWorld
     if not have_same_keys:
         return GymnasiumWorld
@@ -68,16 +59,16 @@ def _adapter_by_trial(env: Any, seed: int) -> type[World]:
         return TupleWorld if hasattr(getattr(env, "unwrapped", env), "n_agents") else GymnasiumWorld
     if isinstance(reward, Mapping):
         return RllibWorld
-    return TupleWorld if isinstance(actions, spaces.Tuple) and np.size(reward) == len(actions) > 1 else GymnasiumWorld
+    return TupleWorld if is_a(actions, "Tuple") and np.size(reward) == len(actions) > 1 else GymnasiumWorld
 
 
-def _keys_of(space: object) -> set[str | int]:
-    if isinstance(space, spaces.Dict):
+def _keys_of(space: Any) -> set[str | int]:
+    if is_a(space, "Dict"):
         return set(space.spaces)
-    return set(range(len(space))) if isinstance(space, spaces.Tuple) else set()
+    return set(range(len(space))) if is_a(space, "Tuple") else set()
 
 
-def _takes_seed(env: Any) -> bool:
+def takes_seed(env: Any) -> bool:
     try:
         signature_of(env.reset).bind(seed=0)
     except TypeError:

@@ -1,29 +1,29 @@
 """The interface that adapters of Python environments implement. They report by agent id, and know no slots."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxrl.config.schema import Config
-from jaxrl.config.validate import error_at
-from jaxrl.envs.infos import numbers_in
-from jaxrl.envs.params import ParamTable
-from jaxrl.errors import ConfigError, ContractError, suggest, users_code
-from jaxrl.slots.faults import BAD_DURATION, NOT_FINITE
-from jaxrl.slots.spec import WORLD_STATE, Spaces
+from jaxrl.errors import ContractError, users_code
+from jaxrl.runtime.global_rng import seed_globals, seed_quickly
+
+if TYPE_CHECKING:
+    Actions = dict[Hashable, object]
 
 Agent = Hashable
-Actions = dict[Agent, object]
+NOT_FINITE_REWARD = "reward is NaN or infinite."
+MAX_DECLARED = 100_000  # ids that are read from `possible_agents`
 _MAX_WRAPPERS = 32
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
-@dataclass(slots=True)
+@dataclass
 class TickReport:
     """One world after a reset or a tick. Its arrays may be overwritten by the next call on any world.
 
@@ -70,7 +70,8 @@ class World(ABC):
         raise TypeError("This world can only step together with the rest of its batch.")
 
     @abstractmethod
-    def spaces(self, agent: Agent) -> Spaces: ...
+    def spaces(self, agent: Agent) -> tuple[Any, Any]:
+        """Those of its observations and of its actions, as the environment gives them."""
 
     def declared_agents(self) -> Iterable[Agent]:
         """Ids that may appear. It is only a hint, to size the slots by."""
@@ -101,15 +102,54 @@ class World(ABC):
                 return
 
 
+class ArrayReport(NamedTuple):
+    """Several worlds of one agent after a tick. Arrays lead with `[world]`, and the next call may overwrite them.
+
+    Observations and masks are arrays that are nested like their space, or a list with an entry for each world.
+    """
+
+    obs: Any
+    mask: Any
+    reward: Any
+    terminated: np.ndarray
+    truncated: np.ndarray
+    ready: np.ndarray  # an agent is there to act on `obs`: the same as before, or a new one if that has ended
+    entries: dict[str, np.ndarray]  # of the infos, as `columns_in` gives them
+    shown: np.ndarray | None = None  # the worlds that `obs` and `mask` are of, if not all
+    final: dict[int, object] | None = None  # the known final observations of the truncated, unless `obs` has them
+
+
 class WorldBatch:
-    """Several worlds. A vectorised environment overrides `step` to advance them all at once."""
+    """Several worlds. One that `has_arrays` can also be stepped as a whole."""
+
+    has_arrays = False
+    vector_size: int | None = None  # of a vectorised environment, which resets itself, and has one of `worlds` for all
+    is_resizable = False  # a vectorised one that takes any number of worlds
 
     def __init__(self, worlds: Sequence[World]) -> None:
         self.worlds = worlds
 
-    def step(self, indices: Sequence[int], actions: list[Actions]) -> Iterator[TickReport]:
-        """Steps lazily, so that each report is read before the next world can overwrite its arrays."""
-        return (self.worlds[index].step(world_actions) for index, world_actions in zip(indices, actions, strict=True))
+    def seed_globals(self, seed: int) -> None:
+        """Seed `random` and `np.random` in the process that the worlds are in."""
+        seed_globals(seed)
+
+    def step(self, moves: Iterable[tuple[int, Actions, int | None]]) -> Iterator[TickReport]:
+        """Each move is a world's index, its actions, and any seed for the global generators, which worlds share.
+
+        It steps lazily, so that each report is read before the next world can overwrite its arrays.
+        """
+        for index, actions, seed in moves:
+            if seed is not None:
+                seed_quickly(seed)
+            yield self.worlds[index].step(actions)
+
+    def reset_arrays(self, indices: list[int], seed: int | None) -> tuple[Any, Any]:
+        """The first observations and masks."""
+        raise NotImplementedError
+
+    def step_arrays(self, indices: list[int], actions: Any) -> ArrayReport:
+        """`actions` is nested like the space, and each of its arrays has a row for each of `indices`."""
+        raise NotImplementedError
 
     def close(self) -> None:
         for env in {id(world.env): world.env for world in self.worlds}.values():
@@ -135,64 +175,5 @@ def read_reward(given: object) -> float:
     except (TypeError, ValueError):
         raise ContractError(f"reward must be one number, not {given!r:.60}.") from None
     if not abs(reward) <= LARGEST_REWARD:
-        raise ContractError(NOT_FINITE.format(field="reward"))
+        raise ContractError(NOT_FINITE_REWARD)
     return reward
-
-
-def read_duration(name: str, report: TickReport, movers: Iterable[Agent]) -> float:
-    """The entry `name` in the infos of those who moved, or else in any info. Where they differ it is the largest."""
-    everyone = [report.episode_info, *report.infos.values()]
-    for infos in (map(report.infos.get, movers), everyone):
-        if found := [info[name] for info in infos if isinstance(info, Mapping) and name in info]:
-            durations = [numbers_in({"duration": given}).get("duration", -1) for given in found]
-            if not all(0 <= duration <= LARGEST_REWARD for duration in durations):
-                raise ContractError(BAD_DURATION.format(field=f"info[{name!r}] is {found[0]!r:.40}, and"))
-            return max(durations)
-    keys = {key for info in everyone if isinstance(info, Mapping) for key in info}
-    raise ContractError(f"env.duration is '{name}', but no info of this step has that. {suggest(name, keys)}")
-
-
-class ParamsSender:
-    """Calls a world's `set_params` with its `env.params` before each reset, and whenever a lesson changes."""
-
-    def __init__(self, world: World, config: Config) -> None:
-        self._table = ParamTable(config.env.params)
-        self._set_params = world.method("set_params") if config.env.params else None
-        if config.env.params and self._set_params is None:
-            message = f"env.params is set, but {config.env.id} has no method set_params(params) to take it."
-            raise error_at(config, ("env", "params"), message)
-        self._lessons: Sequence[int] = self._table.last.tolist()
-        self._draws: tuple[np.ndarray, np.ndarray] | None = None
-
-    def new_episode(self, seed: int | None) -> None:
-        if self._set_params is None:
-            return
-        if seed is not None:
-            self._rng = np.random.default_rng([seed, 1])  # the environment may use the plain seed
-        self._draws = self._rng.random(len(self._lessons)), self._rng.normal(size=len(self._lessons))
-        self._send()
-
-    def set_lessons(self, lessons: Sequence[int]) -> None:
-        self._lessons = lessons
-        self._send()
-
-    def _send(self) -> None:
-        if self._set_params and self._draws:
-            values = self._table.values(self._lessons, *self._draws, np)
-            self._set_params({name: float(value) for name, value in values.items()})
-
-
-def world_state(world: World, size: int | None = None) -> np.ndarray:
-    """The result of the environment's `state()`, flattened. `size` is the size that it had at first."""
-    try:
-        state = method() if (method := world.method("state")) else None
-    except NotImplementedError:
-        state = None
-    if not (parts := jax.tree.leaves(state)):
-        raise ConfigError("network.critic is world_state, but the environment has no state(). Try critic=team.")
-    flat = np.concatenate([np.ravel(part) for part in parts], dtype=np.float32, casting="unsafe")
-    if size not in (None, len(flat)):
-        raise ContractError(f"state() gave {len(flat)} numbers, and {size} at first. Pad it, or use critic=team.")
-    if not np.isfinite(flat).all():
-        raise ContractError(NOT_FINITE.format(field=WORLD_STATE))
-    return flat
