@@ -62,5 +62,5 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"jaxrl.{_HOMES[name]}"), name)
 
 
-def __dir__() -> list[str]:
+def __dir__() -> "list[str]":
     return __all__

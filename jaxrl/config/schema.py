@@ -221,6 +221,9 @@ class PPOConfig(Section):
     stagger: bool = True
     """Bring worlds [out of step](learning.md#worlds-in-step) if all their episodes have one length, above
     `rollout_length` and 100 ticks."""
+    overlap: bool = False
+    """In Python worlds, [learn while the next rollout is played](python-environments.md#overlap), with weights that are
+    one update old."""
     sequence_length: Count = 16
     """Decisions in a packed row, which is how far gradients flow back through the memory. The memory
     itself lasts for the whole life."""
@@ -289,8 +292,8 @@ class GroupConfig(Section):
     signals: Annotated[dict[str, object], Named] = {}
     """`signals` keys that differ for this group. Each signal is given whole, or as `null` to do without it."""
     ppo: Annotated[dict[str, object], Named] = {}
-    """`ppo` keys that differ for this group, except `rollout_length` and `stagger`. Groups in one team share `gamma`
-    and `gae_lambda`."""
+    """`ppo` keys that differ for this group, except `rollout_length`, `stagger` and `overlap`. Groups in one team
+    share `gamma` and `gae_lambda`."""
 
     @model_validator(mode="after")
     def _one_player(self) -> Self:

@@ -32,7 +32,7 @@ def validate(data: Mapping[str, Any], origins: Mapping[KeyPath, str]) -> Config:
         for name, group in config.groups.items():
             prefix = ("groups", name)
             config.for_group(name)
-            for key in group.ppo.keys() & {"rollout_length", "stagger"}:
+            for key in group.ppo.keys() & {"rollout_length", "stagger", "overlap"}:
                 origin = where((*prefix, "ppo", key), origins)
                 raise ConfigError(f"{origin}all groups share one rollout, so set ppo.{key} at the top.")
     except ValidationError as error:

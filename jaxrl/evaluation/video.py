@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.adapters.world import Agent, TickReport, World
+from jaxrl.envs.adapters.world import Agent, TickReport, World, WorldBatch
 from jaxrl.envs.host.worlds import LocalWorlds
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.worlds import Worlds
@@ -86,6 +86,9 @@ class _Filmed(World):
     def observe(self, agent: Agent) -> Any:
         return self._world.observe(agent)
 
+    def method(self, name: str) -> Callable[..., object] | None:
+        return self._world.method(name)
+
     def _film(self, report: TickReport) -> TickReport:
         # The picture may be drawn in the array that holds the observation.
         report = copy.deepcopy(replace(report, infos={}, episode_info=None))
@@ -100,8 +103,8 @@ def _host_frames(config: Config, worlds: Worlds, players_for: PlayersFor) -> Fra
     (world,) = worlds.batch.worlds
     if (render := world.method("render")) is None:
         raise ConfigError(f"{name} cannot be drawn: it has no method render().")
-    worlds.batch.worlds = [filmed := _Filmed(world, render)]
-    for _ in play_rollouts(worlds, players_for, config.seed, 1):
+    filmed = _Filmed(world, render)
+    for _ in play_rollouts(LocalWorlds(worlds.spec, config, WorldBatch([filmed])), players_for, config.seed, 1):
         ready, filmed.frames = filmed.frames, []
         yield from ready
 

@@ -84,7 +84,8 @@ def estimate_bytes(setup: Setup, num_worlds: int) -> int:
         decision = _bytes(stored) + setup.collector.keeps_next_obs * _bytes(stored.obs)
         minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), group.row_length)
         not_kept = ppo.rollout_length - window_count(ppo.rollout_length, stride_for(group.row_length))
-        total += slots * ((ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES) - not_kept * _bytes(stored.memory))
+        rollout = (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES) - not_kept * _bytes(stored.memory)
+        total += slots * rollout * (3 if ppo.overlap else 1)  # the one being played, its copy, and the one before
         total += 4 * ppo.epochs * slots * ppo.rollout_length // group.row_length  # each epoch's order of the rows
         total += minibatch * (decision + 4 * _activations(model))
         total += (_WEIGHT_COPIES + 3 * pool) * _bytes(model.weight_types())

@@ -167,6 +167,19 @@ class HostCollector(Collector):
         self._events.keeps_final_obs = True
         self._events.fit(self.worlds.exchange)
 
+    def with_next_obs(self, played: Trajectory) -> Trajectory:
+        """For a rollout that was played just before `keep_next_obs`. A last observation stands in for a final one."""
+        views = self.worlds.exchange.tick.views
+        completed = {
+            name: group.replace(
+                next_obs=jax.tree.map(np.array, views[name].obs),
+                final_obs={part: group.decision.obs[part] for part in views[name].obs},
+            )
+            for name, group in played.groups.items()
+            if self.keeps_next_obs and group.next_obs is None
+        }
+        return played.replace(groups=played.groups | completed)
+
     def open(self, stream: Sequence[int], conditions: Conditions) -> None:
         self._set_lessons(conditions)
         self._matchups, self._events.unended = None, {}

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -64,6 +64,11 @@ def find_devices(platform: str, limit: int | None) -> list[jax.Device]:
     for device in found:
         by_process.setdefault(device.process_index, []).append(device)
     return [device for index in sorted(by_process) for device in by_process[index][:limit]]
+
+
+def spare_device(used: Sequence[jax.Device]) -> jax.Device | None:
+    """Another of this process's, of the same kind."""
+    return next((device for device in jax.local_devices(backend=used[0].platform) if device not in used), None)
 
 
 def describe_device(device: jax.Device) -> str:

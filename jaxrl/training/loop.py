@@ -2,71 +2,24 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
-
-import jax
-import numpy as np
 
 from jaxrl.errors import Diverged, JaxrlError, warn
 from jaxrl.metrics.display import Display
 from jaxrl.metrics.names import record
 from jaxrl.metrics.score import Score, learner_prefixes
-from jaxrl.rollout.collector import Conditions
 from jaxrl.rollout.summary import Metrics, named_groups, to_python
 from jaxrl.runtime import cluster, interrupts
+from jaxrl.training.ahead import Lookahead, Overlap
 from jaxrl.training.checkpointing import Saver
 from jaxrl.training.hooks.base import Callback, Hook
 from jaxrl.training.hooks.builtin import open_hooks
 from jaxrl.training.run import ActiveRun
-from jaxrl.training.state import TrainState
 from jaxrl.training.trainer import Trainer, Update
 
 _Advance = Callable[[], dict[ActiveRun, Update]]  # one update of each run that has not finished
-
-
-class Lookahead:
-    """Starts the next update on a thread, while Python handles this one. The results equal the trainer's.
-
-    It assumes that the lessons and opponents stay as they are. If they change, or the run stops, that work is dropped.
-    So the step must not donate its state.
-    """
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        # A GPU's step blocks its caller at each turn of a loop, so it takes a thread to get ahead of it.
-        self._thread = ThreadPoolExecutor(1, "jaxrl-step")
-        self._next: Future[Update] | None = None
-        self._conditions: Conditions | None = None  # of the last call
-
-    def advance(self, state: TrainState, decisions: int, conditions: Conditions) -> Update:
-        """`state` and `decisions` follow from what the last call gave."""
-        is_steady = self._conditions is None or _same(conditions, self._conditions)
-        advance = (self._next if self._next and is_steady else self._start(state, decisions, conditions)).result()
-        self._next, self._conditions = None, conditions
-        state, _, report = advance
-        counts = [group["decisions"] for group in report.summary.groups.values()]  # the schedules need them
-        has_faults, counts = jax.device_get((report.faults.found, counts))
-        decisions += sum(map(int, counts))
-        if is_steady and not has_faults and decisions < self.trainer.setup.config.total_steps:
-            self._next = self._start(state, decisions, conditions)
-        return advance
-
-    def close(self) -> None:
-        self._thread.shutdown()
-
-    def _start(self, state: TrainState, decisions: int, conditions: Conditions) -> Future[Update]:
-        inputs = self.trainer.inputs(state, decisions, conditions)
-        # Compiled here, since JAX's settings hold for one thread only.
-        return self._thread.submit(self.trainer.step_for(inputs), *inputs)
-
-
-def _same(one: Conditions, other: Conditions) -> bool:
-    """What is on the device, the pool of opponents, is never changed in place."""
-    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
-    return all(a is b if isinstance(a, jax.Array) else np.array_equal(a, b) for a, b in pairs)
 
 
 @dataclass
@@ -131,6 +84,10 @@ def run_loop(
 
 
 def _stepper(run: ActiveRun, stack: ExitStack) -> _Advance:
+    if run.trainer.overlaps:
+        overlap = stack.enter_context(closing(Overlap(run.trainer)))
+        return lambda: {run: overlap.advance(run.trainer, *run.position)}
+
     @cache  # a run gets another trainer when it starts to explore
     def stepper(trainer: Trainer) -> Trainer | Lookahead:
         return stack.enter_context(closing(Lookahead(trainer))) if trainer.runs_ahead else trainer

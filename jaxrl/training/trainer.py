@@ -14,6 +14,7 @@ from jax.stages import Compiled
 from jaxrl.arrays.packed import pad_to
 from jaxrl.config.schema import Config
 from jaxrl.demos.recording import Demonstrations
+from jaxrl.envs.worlds import Worlds
 from jaxrl.policy.model import Weights
 from jaxrl.ppo.learner import SignalState
 from jaxrl.rollout.collector import PLAIN, TRAINING_STREAM, Conditions, Feed
@@ -38,10 +39,22 @@ class Update(NamedTuple):
     report: UpdateReport
 
 
+class Rollout(NamedTuple):
+    feed: Feed
+    spec: WorldSpec  # as it ended
+    newcomers: Learners  # of the groups that first appeared in it
+
+
 Inputs = tuple[TrainState, Hypers, Feed]
 STATE: Specs = TrainState(SHARED, SHARED, BY_WORLD)
 _FAULTS: Specs = Faults(SHARED, BY_TICK, SHARED)
 _UPDATE: Specs = Update(STATE, SHARED, UpdateReport(SHARED, SHARED, SHARED, SHARED, _FAULTS))
+
+
+def can_overlap(config: Config, worlds: Worlds) -> bool:
+    """Lessons and opponents follow each update's results, so the next rollout has to wait for those."""
+    has_lessons = any(len(lessons) > 1 for lessons in config.env.params.values())
+    return worlds.is_python and not (has_lessons or config.self_play.enabled) and cluster.process_count() == 1
 
 
 class Trainer:
@@ -51,7 +64,9 @@ class Trainer:
         # Running ahead starts a step before the last one's report is read, so the step cannot donate its state. It is
         # off with several processes: they synchronise on the devices between updates, which such a step would delay.
         self.runs_ahead = self.collector.is_compiled and backend().runs_ahead and cluster.process_count() == 1
-        self.step = jit_step(self._sharded_step, donate_argnums=() if self.runs_ahead else (0,))
+        # A run that overlaps keeps its state too, to save it if the worlds hang while the step is under way.
+        self.overlaps = setup.config.ppo.overlap and can_overlap(setup.config, self.collector.worlds)
+        self.step = jit_step(self._sharded_step, donate_argnums=() if self.runs_ahead or self.overlaps else (0,))
         self._compiled: tuple[Setup, Callable[..., Update]] | None = None
         self.traces: list[None] = []  # one for each compilation, and shared with its variants
         self._new_learners = jit_for_once(lambda names, key: self.setup.new_learners(names, key), static_argnums=0)
@@ -113,31 +128,41 @@ class Trainer:
             self._compiled = self.setup, lambda *inputs: compiled(*inputs, demos)
         return self._compiled[1]
 
-    def inputs(self, state: TrainState, decisions: int, conditions: Conditions) -> Inputs:
-        """Python worlds play here. They may gain slots and groups on the way, and the state then grows with them."""
-        layout, key, before = self.layout, self.layout.local_part(state.key), self.setup
+    def play(self, weights: dict[str, Weights], key: jax.Array, conditions: Conditions) -> Rollout:
+        """Python worlds play here, and may gain slots and groups on the way. `key` is the state's."""
+        setup, newcomers = self.setup, Learners()
 
         def players_for(spec: WorldSpec) -> Players:
-            nonlocal state
-            if spec is not self.setup.spec:
-                self.setup = replace(self.setup, spec=spec)
-                if new := self.setup.learning.keys() - state.learners.keys():
-                    state = state.replace(learners=state.learners | self.new_learners(key, new))
-            weights = layout.local_part(state.weights)
+            nonlocal setup
+            if spec is not setup.spec:
+                setup = replace(setup, spec=spec)
+                if new := [name for name in setup.learning if name not in weights | newcomers]:
+                    newcomers.update(jit_for_once(partial(setup.new_learners, new))(key))
+            playing = weights | {name: learner.weights for name, learner in newcomers.items()}
             if opponents := conditions.opponents:
-                opponents = opponents.replace(pool=add_new_groups(opponents.pool, weights, len(opponents.chances) - 1))
-            return self.setup.players(weights, opponents)
+                opponents = opponents.replace(pool=add_new_groups(opponents.pool, playing, len(opponents.chances) - 1))
+            return setup.players(playing, opponents)
 
         collect_key = key if self.collector.is_compiled else self._collect_key(key)  # JAX worlds draw in the step
         with interruptible():
             feed = self.collector.prepare(players_for, collect_key, conditions)
-        if self.setup is not before:
-            types = jax.eval_shape(
-                partial(self.setup.new_episodes, None, max(self.collector.worlds.count, layout.rows))
-            )
-            state = state.replace(episodes=jax.device_put(pad_to(layout.local_part(state.episodes, BY_WORLD), types)))
+        return Rollout(feed, setup.spec, newcomers)
+
+    def inputs(self, state: TrainState, decisions: int, conditions: Conditions) -> Inputs:
+        weights, key = self.layout.local_part((state.weights, state.key))
+        return self.inputs_from(state, decisions, self.play(weights, key, conditions))
+
+    def inputs_from(self, state: TrainState, decisions: int, rollout: Rollout) -> Inputs:
+        """The setup and the state grow as the worlds did in that rollout."""
+        layout = self.layout
+        if rollout.spec is not self.setup.spec:
+            self.setup = replace(self.setup, spec=rollout.spec)
+            rows = max(self.collector.worlds.count, layout.rows)
+            types = jax.eval_shape(partial(self.setup.new_episodes, None, rows))
+            episodes = jax.device_put(pad_to(layout.local_part(state.episodes, BY_WORLD), types))
+            state = state.replace(learners=state.learners | rollout.newcomers, episodes=episodes)
         hypers = jax.tree.map(self._upload, self.setup.hypers(decisions))  # most are the same for the whole run
-        return layout.place((state, hypers, feed), self.specs(feed))
+        return layout.place((state, hypers, rollout.feed), self.specs(rollout.feed))
 
     def specs(self, feed: Feed) -> Specs:
         """How the step's `inputs` are sharded."""

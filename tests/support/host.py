@@ -20,11 +20,12 @@ CHOICES = spaces.MultiDiscrete([3, 2])
 
 
 @contextmanager
-def started(env, start=True, **settings):
+def started(env, start=True, is_only_played=False, **settings):
     config = load_config(
         {"env": {"num_envs": 1} | settings.pop("env_keys", {}) | ({"id": env} if isinstance(env, str) else {})},
         settings,
     )
+    config = config.for_playing(config.env.num_envs) if is_only_played else config
     with open_worlds(config, None if isinstance(env, str) else env) as worlds:
         if start:
             worlds.start([0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -89,7 +90,7 @@ class _VectorBatch(WorldBatch):
         if mode == "NextStep" or not ended.any():
             return ArrayReport(obs, mask, reward, terminated, truncated, ~ended, entries)
         if mode == "SameStep":
-            final = {} if finals is None else {index: _row(finals, index) for index in cut}
+            final = ([], []) if finals is None else (cut, [finals[index] for index in cut])
             if (last := _entry(info, "final_info")) is not None:  # the rest of `info` is then the new episodes'
                 of_ended = columns_in(last, len(ended))
                 entries = {
@@ -97,7 +98,8 @@ class _VectorBatch(WorldBatch):
                     for name in {**entries, **of_ended}
                 }
         else:
-            final, reward, masks = {index: _row(obs, index) for index in cut}, np.array(reward), _rows(mask, ended)
+            final = (indices, copy.deepcopy(obs)) if cut else ([], [])
+            reward, masks = np.array(reward), _rows(mask, ended)
             obs, info = self._env.reset(options={"reset_mask": ended.copy()})
             mask = stacked(
                 [new if over else old for over, old, new in zip(ended, masks, _rows(self._mask(obs, info), ended))]
@@ -132,7 +134,7 @@ def _entry(info: Any, *keys: str) -> Any:
 
 def _row(batch: Any, index: int) -> Any:
     if isinstance(batch, dict):
-        return {key: _row(part, index) for key, part in batch.items() if not str(key).startswith("_")}
+        return {key: _row(part, index) for key, part in batch.items() if str(key)[0] != "_"}
     if isinstance(batch, tuple):
         return tuple(_row(part, index) for part in batch)
     return batch[index].copy() if isinstance(batch[index], np.ndarray) else batch[index]
@@ -165,4 +167,4 @@ class _PufferBatch(WorldBatch):
         terminated, truncated, present = (np.array(flags, bool) for flags in (terminated, truncated, present))
         if self._env.emulated:  # it resets on the next step
             return ArrayReport(obs, None, reward, terminated, truncated, present & ~(terminated | truncated), {})
-        return ArrayReport(obs, None, reward, terminated, truncated, present, {}, final={})
+        return ArrayReport(obs, None, reward, terminated, truncated, present, {}, final=([], []))

@@ -116,7 +116,7 @@ class ArrayReport(NamedTuple):
     ready: np.ndarray  # an agent is there to act on `obs`: the same as before, or a new one if that has ended
     entries: dict[str, np.ndarray]  # of the infos, as `columns_in` gives them
     shown: np.ndarray | None = None  # the worlds that `obs` and `mask` are of, if not all
-    final: dict[int, object] | None = None  # the known final observations of the truncated, unless `obs` has them
+    final: tuple[list[int], Any] | None = None  # if `obs` is after a reset: some worlds, and their final observations
 
 
 class WorldBatch:

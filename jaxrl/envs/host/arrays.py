@@ -136,8 +136,8 @@ class ArrayRunner(Runner):
         entries = {name: np.where(acted, spread(column, np.nan), np.nan) for name, column in report.entries.items()}
         self._lanes[lane].tick.world.duration[:] = self._durations(lane, acted, entries)
         self._copy_finals(lane, has_own_final)
-        if given := {row: obs for row, obs in (report.final or {}).items() if acted[row]}:
-            self._write_obs(lane, np.array(list(given)), list(given.values()), are_final=True)
+        if report.final and report.final[0]:
+            self._write_obs(lane, np.array(report.final[0]), report.final[1], are_final=True)
         self._show(lane, rows if report.shown is None else rows[report.shown], report.obs, report.mask)
         self._copy_finals(lane, cut & ~has_own_final)
         if (ended := died | cut).any():

@@ -71,7 +71,7 @@ class WorldStats(Hook):
         worlds = run.trainer.collector.worlds
         stats = mean_stats(run.latest.report.summary) | worlds.take_stats()
         if worlds.has_infos:
-            stats |= dict.fromkeys(worlds.stat_names) | mean_infos(worlds.last_infos(), worlds.spec.groups)
+            stats |= dict.fromkeys(worlds.stat_names) | mean_infos(worlds.last_infos(), run.trainer.setup.spec.groups)
         metrics |= with_stats(metrics, stats)
         self._awaited = [key for key in self._awaited if look_up(metrics, key) is None]
         lives = metrics["deaths"] + metrics["truncations"] - self._lives_before
