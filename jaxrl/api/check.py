@@ -17,13 +17,14 @@ from jaxrl.config.schema import Config
 from jaxrl.config.unity import EDITOR
 from jaxrl.envs.registry import config_and_env
 from jaxrl.envs.worlds import Worlds
-from jaxrl.errors import printable, warning_scope
+from jaxrl.errors import printable, suggest, warning_scope
 from jaxrl.evaluation.scoring import Evaluator
 from jaxrl.launch.memory import RUNTIME_BYTES, check_memory, estimate_bytes
 from jaxrl.launch.request import complete
 from jaxrl.launch.resolve import resolve, say_choices
 from jaxrl.metrics.display import format_number, say
 from jaxrl.policy.inputs import ATTENTION, CNN, Input, plan_inputs
+from jaxrl.policy.pointers import plan_pointers
 from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.play import play
 from jaxrl.rollout.players import random_players
@@ -41,8 +42,10 @@ from jaxrl.rollout.summary import (
 )
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime.devices import find_device, use_compilation_cache
-from jaxrl.slots.spaces import shape_of
-from jaxrl.slots.spec import WorldSpec
+from jaxrl.slots.events import Obs
+from jaxrl.slots.spaces import choices_of, shape_of, size_of
+from jaxrl.slots.spec import GroupSpec, WorldSpec
+from jaxrl.training.hooks.limits import NEVER_SEEN
 from jaxrl.training.setup import Setup
 
 _WORLDS, _ROLLOUTS, _LENGTH = 16, 16, 32
@@ -73,11 +76,11 @@ def check(config: ConfigSource = None, *, env: object = None, **overrides: Any) 
         check_memory(setup)
         needed = estimate_bytes(setup, worlds.count)
         worlds.configure(settings.for_playing(_WORLDS))
-        played, forbidden, is_zero_sum = _play_at_random(worlds, settings.seed)
+        played, forbidden, binary, is_zero_sum = _play_at_random(worlds, settings.seed)
         seen = with_stats(played, worlds.take_stats())
         is_fixed = Evaluator(worlds).has_fixed_cases(random_players, settings.seed, _WORLDS)
     say(f"Checked {settings.env.id}. It is {worlds.kind}.")
-    _describe(worlds.spec, settings, forbidden)
+    _describe(worlds.spec, settings, forbidden, binary)
     _say_statistics(seen, worlds.spec)
     say(f"Training needs about {max(needed / 1e6, 1):,.0f} MB, beside about {RUNTIME_BYTES / 1e6:.0f} of JAX's own.")
     if not seen["decisions"]:
@@ -85,6 +88,9 @@ def check(config: ConfigSource = None, *, env: object = None, **overrides: Any) 
     if not seen["episodes"]:
         ticks = seen["env_steps"] // worlds.count
         say(f"Note: no episode ended in {ticks} ticks. If `done` never comes, set env.max_episode_ticks.")
+    for name in settings.limits if worlds.has_infos and seen["deaths"] + seen["truncations"] else ():
+        if name not in (known := worlds.stat_names):
+            say("Warning: " + NEVER_SEEN.format(name=name, advice=suggest(name, known) if known else ""))
     if worlds.has_cases and not is_fixed:
         say(_IGNORES_SEED)
     if is_zero_sum and not settings.self_play.enabled:
@@ -118,16 +124,19 @@ def _resolved(source: ConfigSource, env: object, overrides: Mapping[str, object]
         yield resolved
 
 
-def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float], bool]:
-    """The metrics, the share of each group's actions that masks forbade, and whether the game seems zero-sum."""
+def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float], dict[str, list[str]], bool]:
+    """The metrics, the share of each group's actions that masks forbade, the parts of its observation that look like
+    masks, and whether the game seems zero-sum.
+    """
     summaries, deadline, masks, payouts = [], None, defaultdict(list), np.zeros(2)
-    infos = []
+    infos, binary = [], {name: _shaped_like_actions(group) for name, group in worlds.spec.groups.items()}
     for trajectory, sums in play(worlds, random_players, seed, _LENGTH):
         infos += worlds.last_infos()
         everyone = {name: group.replace(trained=group.presence.acting) for name, group in trajectory.groups.items()}
         summaries.append(to_python(jax.jit(summarize)(trajectory.replace(groups=everyone), sums)))
         for name, group in everyone.items():
             masks[name].append(np.asarray(group.decision.mask)[np.asarray(group.trained)])
+            binary[name] = [path for path in binary.get(name, ()) if _is_binary(group.decision.obs, path)]
         payouts += _payouts(trajectory, sums)
         deadline = deadline or time.monotonic() + _ENOUGH_SECONDS
         if len(summaries) == _ROLLOUTS or time.monotonic() > deadline:
@@ -139,8 +148,30 @@ def _play_at_random(worlds: Worlds, seed: int) -> tuple[Metrics, dict[str, float
     return (
         with_stats(counts | means, mean_stats(total) | mean_infos(infos, worlds.spec.groups)),
         forbidden,
+        binary,
         bool(counts["episodes"] and payouts[0] < 1e-3 * payouts[1]),
     )
+
+
+def _shaped_like_actions(group: GroupSpec) -> list[str]:
+    """The entries of a Dict observation that are nested like the discrete actions, with a number for each choice."""
+    widths = {
+        name.removeprefix("action"): int(choices_of(part)[0].sum())
+        for name, part in group.actions.parts.items()
+        if not isinstance(part, spaces.Box)
+    }
+    sizes = {name: size_of(part) for name, part in group.actor_inputs.items()}
+    paths = {name.removesuffix(ending) for name in sizes for ending in widths} - {"obs"}
+    below = {path: {name.removeprefix(path): sizes[name] for name in sizes if _is_under(name, path)} for path in paths}
+    return sorted(path for path in paths if below[path] == widths and len(widths) < len(sizes))
+
+
+def _is_under(name: str, path: str) -> bool:
+    return f"{name}.".startswith(f"{path}.")
+
+
+def _is_binary(obs: Obs, path: str) -> bool:
+    return all(np.isin(part, (0, 1)).all() for name, part in obs.items() if _is_under(name, path))
 
 
 def _payouts(trajectory: Trajectory, sums: EpisodeStats) -> tuple[float, float]:
@@ -162,17 +193,24 @@ def _layout(part: Input) -> str:
     return f" as {count:,} {'number' if isinstance(part.space, spaces.Box) else 'choice'}{'s' * (count > 1)}"
 
 
-def _describe(spec: WorldSpec, config: Config, forbidden: dict[str, float]) -> None:
+def _describe(spec: WorldSpec, config: Config, forbidden: dict[str, float], binary: dict[str, list[str]]) -> None:
     for name, group in spec.groups.items():
         say(f"Group '{printable(name)}': {group.capacity} slot{'s' * (group.capacity > 1)}")
         say(f"  observes {' '.join(str(group.observation_space).split())[:200]}")
-        for part, planned in plan_inputs(group, config.for_group(name).network).items():
+        network = config.for_group(name).network
+        for part, planned in (inputs := plan_inputs(group, network)).items():
             say(f"    {printable(part)} goes to {planned.encoder}{_layout(planned)}")
         say(f"  acts in  {' '.join(str(group.action_space).split())[:200]}")
+        for pointer in plan_pointers(group, inputs, network):
+            verb = "can learn to choose" if network.pointers is None else "chooses"
+            say(f"    {printable(pointer.branch)} {verb} a row of {printable(pointer.entities)} (network.pointers)")
         if forbidden.get(name):
             say(f"  its action_mask forbids {100 * forbidden[name]:.3g}% of the actions")
         elif name in forbidden:
             say("  has no action_mask, or one that forbade nothing")
+            for path in binary.get(name, ()) if config.env.mask is None else ():
+                hint = f"{path} is shaped like the actions, with only 0 and 1. If it is their mask, set env.mask={path}"
+                say(f"    {printable(hint)}")
 
 
 def _say_statistics(seen: Metrics, spec: WorldSpec) -> None:

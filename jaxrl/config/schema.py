@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, WrapValidator, model_validator
 
 from jaxrl.config.lessons import Lessons
 from jaxrl.config.mlagents.schema import MLAgentsConfig
@@ -98,6 +98,12 @@ def _or_reference(value: object, otherwise: Callable[[object], str]) -> str:
     return value.strip() if isinstance(value, str) and ":" in value else otherwise(value)
 
 
+def _mask_path(path: str) -> str:
+    if not path.startswith(("obs.", "info.")):
+        raise ValueError("should begin with obs. or info., as in obs.legal_moves")
+    return path
+
+
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [str(p) for p in (v if isinstance(v, list) else [v])])]
 
 
@@ -142,6 +148,9 @@ class EnvConfig(Section):
     teams: Annotated[dict[str, Patterns], Named] = {}
     """For a world with named agents: team names, each with its agents' id patterns, such as
     `{red: "red_*", blue: "blue_*"}`. Without it, all agents are one team."""
+    mask: Annotated[str, AfterValidator(_mask_path)] | None = None
+    """Where the [action mask](python-environments.md#masks-and-observations) is, if it is in none of the usual places:
+    `obs.KEY` or `info.KEY`, with more dots for nested keys."""
     on_empty_mask: Annotated[Literal["error", "allow"], Word] = "error"
     """What to do when a mask forbids every action of a branch: stop, or allow them all and count it in
     the metric `empty_masks`."""
@@ -169,6 +178,9 @@ class NetworkConfig(Section):
     encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
     """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
     wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
+    pointers: Annotated[dict[str, str] | None, BeforeValidator(lambda value: value and _dotted(value))] = None
+    """Branches of the action that [choose a row](encoders.md#pointers) of a list of entities, as in
+    `{action.target: obs.enemies}`. With `null`, any branch whose size fits a list can learn to. `{}` turns that off."""
     channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
     """Which axis of a [picture](encoders.md#pictures) holds its channels or frames. `square` is the narrower guess
     that runs of format version 1 keep."""
@@ -380,6 +392,9 @@ class Config(Section):
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
     signals: SignalsConfig = SignalsConfig()
+    limits: Annotated[dict[str, Number], Named] = {}
+    """[Bounds on costs](costs.md), such as `{cost: 25}`: a life's sum of `info["cost"]`, or of
+    `TimeStep.costs["cost"]`, is kept at or below that on average."""
     groups: Annotated[dict[str, GroupConfig], Named] = {}
     self_play: SelfPlayConfig = SelfPlayConfig(enabled=False)
     eval: EvalConfig = EvalConfig()

@@ -45,7 +45,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, object], whole_in: tup
     """Sections merge key by key, except that the entries of the section at `whole_in` replace each other whole."""
     result = dict(base)
     for key, value in changes.items():
-        if whole_in and isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
+        is_turned_off = key == "pointers" and value == {}
+        if whole_in and not is_turned_off and isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
             value = merged(result[key], value, whole_in[1:] if key == whole_in[0] else ("",))
         result[key] = value
     return result

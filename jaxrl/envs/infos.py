@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 MAX_NAMES = 64
+SUM = "_sum"  # after the name of a number that is summed over a life
 TOO_MANY = f"The infos hold numbers under more than {MAX_NAMES} names. Only the first {MAX_NAMES} are logged."
 _MAX_DEPTH = 8
 _RENAMED = {"is_success": "success_rate"}
@@ -44,10 +45,16 @@ class LastInfo(NamedTuple):
     agent: str = ""
     is_cut: bool = False
     time: int = 0  # in the rollout
+    sums: Mapping[str, float] = {}  # over the life, of each name that its process has seen before a life's last step
+    steps: Sequence[Mapping[str, float | str]] = ()  # in an evaluation: the entries that followed each decision
+    texts: Mapping[str, str] = {}  # in an evaluation: of the last info
 
 
 def entries_in(info: object, prefix: str = "", depth: int = 0) -> dict[str, float | str]:
-    """The finite numbers and the text in `info`, named as by `named_leaves`. This runs for every agent and tick."""
+    """The numbers and the text in `info`, named as by `named_leaves`. NaN becomes infinity.
+
+    This runs for every agent and tick.
+    """
     entries: dict[str, float | str] = {}
     if depth == _MAX_DEPTH or not isinstance(info, (dict, Mapping)):
         return entries
@@ -56,8 +63,8 @@ def entries_in(info: object, prefix: str = "", depth: int = 0) -> dict[str, floa
             continue
         name = f"{prefix}{_RENAMED.get(key, key)}"
         if isinstance(value, _NUMBERS) or _is_number(value):
-            if math.isfinite(number := float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())):
-                entries[name] = number
+            number = float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())
+            entries[name] = math.inf if math.isnan(number) else number
         elif isinstance(value, str):
             entries[name] = str(value)
         elif isinstance(value, Mapping):
@@ -66,7 +73,11 @@ def entries_in(info: object, prefix: str = "", depth: int = 0) -> dict[str, floa
 
 
 def numbers_in(info: object) -> dict[str, float]:
-    return {name: entry for name, entry in entries_in(info).items() if isinstance(entry, float)}
+    return finite_numbers(entries_in(info))
+
+
+def finite_numbers(entries: Mapping[str, float | str]) -> dict[str, float]:
+    return {name: entry for name, entry in entries.items() if isinstance(entry, float) and math.isfinite(entry)}
 
 
 def columns_of(rows: Sequence[Mapping[str, float | str] | None]) -> dict[str, np.ndarray]:
@@ -94,9 +105,20 @@ def columns_in(info: Any, worlds: int, prefix: str = "") -> dict[str, np.ndarray
             found = columns_in([{key: one} for one in value], worlds, prefix) if len(value) == worlds else {}
         elif getattr(value, "size", 0) == worlds and value.ndim and value.dtype.kind in "biuf":
             numbers = np.asarray(value, float).ravel()
-            found = {name: np.where(np.isfinite(numbers), numbers, np.nan)}
+            found = {name: np.where(np.isnan(numbers), np.inf, numbers)}
         columns.update({name: np.where(info.get(f"_{key}", True), column, np.nan) for name, column in found.items()})
     return columns
+
+
+def with_sums(infos: Sequence[LastInfo]) -> list[LastInfo]:
+    """Each life gets `NAME_sum` if any has that sum. One that lacks it has had the name at most on its last step."""
+    names = dict.fromkeys(name for info in infos for name in info.sums)
+
+    def completed(info: LastInfo) -> LastInfo:
+        sums = {name + SUM: info.sums.get(name, info.numbers.get(name, 0.0)) for name in names}
+        return info._replace(numbers={**info.numbers, **sums, **info.numbers})
+
+    return [completed(info) if info.group and names else info for info in infos]
 
 
 def by_name(infos: Iterable[LastInfo], named_groups: Iterable[str]) -> dict[str, list[float]]:
@@ -119,11 +141,12 @@ def by_name(infos: Iterable[LastInfo], named_groups: Iterable[str]) -> dict[str,
 class InfoLog:
     """Slot tables report in any order and without the time, so the collector calls `file` after each tick."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None], limited: Collection[str] = ()) -> None:
+        """The `limited` names are logged however many others there are."""
         self.names: list[str] = []
         self.of_rollout: list[LastInfo] = []
         self._pending: list[LastInfo] = []
-        self._warn = warn
+        self._warn, self._limited = warn, limited
 
     def note(self, info: LastInfo) -> None:
         self._pending.append(info)
@@ -137,11 +160,12 @@ class InfoLog:
         for info in due:
             if sides is None or not info.group or info.team == sides[info.world]:
                 numbers = {name: number for name, number in info.numbers.items() if self._admit(name)}
-                self.of_rollout.append(info._replace(numbers=numbers, time=time))
+                sums = {name: total for name, total in info.sums.items() if self._admit(name)}
+                self.of_rollout.append(info._replace(numbers=numbers, sums=sums, time=time))
 
     def _admit(self, name: str) -> bool:
         if name not in self.names:
-            if len(self.names) == MAX_NAMES:
+            if len(self.names) >= MAX_NAMES and name not in self._limited:
                 self._warn(TOO_MANY)
                 return False
             self.names.append(name)

@@ -188,7 +188,9 @@ def _suggesting_own_interpreter(config: Config) -> Iterator[None]:
 def _maker(config: Config, env: object) -> tuple[Maker, object]:
     """Returns the maker, and the environment itself if it was given ready-made."""
     settings = config.env
-    make = Maker(settings.id, settings.kwargs, settings.wrappers, config.seed, is_guest=bool(settings.python))
+    make = Maker(
+        settings.id, settings.kwargs, settings.wrappers, settings.mask, config.seed, is_guest=bool(settings.python)
+    )
     if settings.python:
         _check_for_guest(config, env)
         return make, None

@@ -5,15 +5,17 @@ import io
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
 
+from jaxrl.envs.infos import with_sums
 from jaxrl.errors import ConfigError
-from jaxrl.evaluation.sample import STAT, CsvRow, LifeKey, Sample, joined, stat_names
+from jaxrl.evaluation.sample import INFO, STAT, CsvRow, LifeKey, Sample, joined, stat_names
 from jaxrl.rollout.summary import with_stats
 from jaxrl.storage.files import check_output_path, write_atomically
 
 LIFE_COLUMNS = ("episode", "life", "agent", "group", "return", "length", "ending")
-DECISION_COLUMNS = ("episode", "life", "agent", "group", "decision", "reward")
+DECISION_COLUMNS = ("episode", "life", "agent", "group", "decision", "tick", "reward")
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 # What a spreadsheet shows as it was written: a small whole number, a path, or a word other than a date or TRUE.
 _SAFE = re.compile(rf"(?is)0|[1-9]\d{{0,10}}|(?!(true|false|({_MONTHS})[a-z]*\W*\d.*)$)([^\W\d]|/).*|")
@@ -21,7 +23,8 @@ _SAFE = re.compile(rf"(?is)0|[1-9]\d{{0,10}}|(?!(true|false|({_MONTHS})[a-z]*\W*
 
 def life_rows(sample: Sample) -> dict[LifeKey, CsvRow]:
     """In order of episode and birth. A JAX world's stats are those of the life's episode."""
-    infos, episodes, rows = dict(sample.infos), joined(sample.episodes), {}
+    infos = dict(zip((life for life, _ in sample.infos), with_sums([info for _, info in sample.infos]), strict=True))
+    episodes, rows = joined(sample.episodes), {}
     names = stat_names(episodes)
     stats = {number: {n: episodes[STAT + n][row] for n in names} for row, number in enumerate(episodes["episode"])}
     for group in sample.lives:
@@ -32,16 +35,20 @@ def life_rows(sample: Sample) -> dict[LifeKey, CsvRow]:
             agent = info.agent if info else life.slot
             cells = (life.episode, None, agent, group, row["life_return"], int(row["life_length"]), ending)
             fixed = dict(zip(LIFE_COLUMNS, cells, strict=True))
-            rows[life] = with_stats(fixed, stats.get(life.episode, {}) | (info.numbers if info else {}))
+            rows[life] = with_stats(
+                fixed, stats.get(life.episode, {}) | ({**info.numbers, **info.texts} if info else {})
+            )
     return {life: rows[life] | {"life": number} for number, life in enumerate(sorted(rows))}
 
 
 def decision_rows(sample: Sample) -> Iterator[CsvRow]:
+    """An info is that of the step that followed the decision, or the latest of several."""
+    steps = {life: info.steps for life, info in sample.infos}
     for life, row in life_rows(sample).items():
         labels = {key: row[key] for key in DECISION_COLUMNS if key in LIFE_COLUMNS}
-        yield from (
-            labels | {"decision": number} | cells for number, cells in enumerate(sample.decisions.get(life, ()))
-        )
+        infos = chain(steps.get(life, ()), repeat({}))
+        for number, (cells, info) in enumerate(zip(sample.decisions.get(life, ()), infos, strict=False)):
+            yield labels | {"decision": number} | cells | {INFO + name: entry for name, entry in info.items()}
 
 
 def table_paths(*outputs: str | os.PathLike[str] | None) -> list[Path | None]:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.envs.infos import LastInfo, by_name
+from jaxrl.envs.infos import LastInfo, by_name, with_sums
 from jaxrl.evaluation.statistics import Series, estimate
 from jaxrl.rollout.summary import Metrics, named_groups, with_stats
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.slots.spaces import split
 from jaxrl.slots.spec import GroupSpec
 
-STAT = "stat/"
+STAT, INFO = "stat/", "info."
 Columns = dict[str, Any]  # of arrays, among them `episode`: the number of the episode that each row belongs to
 CsvRow = dict[str, Any]
 
@@ -51,8 +51,11 @@ class Sample:
             series |= {f"{name}/{key}": value for key, value in of_group.items()}
         series |= _match_series(joined(self.matches)) if self.matches else {}
         series = with_stats(series, {name: _series(episodes, STAT + name) for name in stat_names(episodes)})
-        infos, groups = [info for _, info in self.infos], named_groups(self.lives)
-        places = [info._replace(numbers=dict.fromkeys(info.numbers, life.episode)) for life, info in self.infos]
+        infos, groups = with_sums([info for _, info in self.infos]), named_groups(self.lives)
+        places = [
+            info._replace(numbers=dict.fromkeys(info.numbers, life.episode))
+            for (life, _), info in zip(self.infos, infos, strict=True)
+        ]
         numbers, values = by_name(places, groups), by_name(infos, groups)
         return with_stats(series, {name: Series(np.array(numbers[name]), np.array(values[name])) for name in values})
 
@@ -104,7 +107,7 @@ def _match_series(matches: Columns) -> Metrics:
 
 
 def note_decisions(
-    sample: Sample, spec: GroupSpec, trajectory: Trajectory, episodes: np.ndarray, born: np.ndarray
+    sample: Sample, spec: GroupSpec, trajectory: Trajectory, episodes: np.ndarray, ticks: np.ndarray, born: np.ndarray
 ) -> None:
     """Of one group's lives whose `born` is not 0. A reward is all, own and team, up to the life's next decision."""
     group, team_reward = jax.device_get((trajectory.groups[spec.name], trajectory.world.team_reward))
@@ -115,9 +118,14 @@ def note_decisions(
         time, world, slot = place
         rows = sample.decisions.setdefault(LifeKey(episodes[time, world], born[place], spec.name, slot), [])
         if group.presence.acting[place]:
-            rows.append({"reward": np.float32(0)} | _cells({name: part[place] for name, part in parts.items()}))
+            rows.append(
+                {"tick": ticks[time, world], "reward": np.float32(0)}
+                | _cells({name: part[place] for name, part in parts.items()})
+            )
         if rows:
             rows[-1]["reward"] += group.outcome.reward[place] + team_reward[time, world, group.presence.team[place]]
+            for name, costs in group.outcome.costs.items():
+                rows[-1][INFO + name] = rows[-1].get(INFO + name, 0) + costs[place]
 
 
 def _cells(parts: Mapping[str, np.ndarray]) -> CsvRow:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl.arrays.packed import pad_to
+from jaxrl.envs.infos import LastInfo
 from jaxrl.envs.jax.worlds import JaxWorlds
 from jaxrl.envs.worlds import Worlds
 from jaxrl.evaluation.replay import cases_repeat
@@ -34,6 +35,7 @@ class Scorer:
         self._quota = wanted // count + (np.arange(count) < wanted % count)
         self._since: dict[str, np.ndarray] = {}  # [world, slot] the first tick of the present life if it counts, or 0
         self._lives_begun = np.zeros(count, int)
+        self._episode_ticks = np.zeros(worlds.count, int)
         self._rng = np.random.default_rng(seed)
         self._ticks = self._idle_ticks = 0  # in all, and since a counted life was last alive
 
@@ -56,6 +58,7 @@ class Scorer:
         number = self._first + nth * len(self._quota) + np.arange(nth.shape[1]) % len(self._quota)
         counts = self._by_lives | (nth < self._quota)
         since = self._counted_since(born, {name: outcomes[name].ended for name in born}, nth)
+        ticks, infos = self._ticks_in_episodes(episodes["done"], births), list(self._worlds.last_infos())
         for name, outcome in outcomes.items():
             where, stats = (since[name] > 0) & outcome.ended, jax.device_get(sums.groups[name])
             time, world, slot = np.nonzero(where)
@@ -65,9 +68,12 @@ class Scorer:
                 | {"truncated": outcome.truncated[where]}
                 | {"capped": outcome.truncated[where] & episodes["capped"][time, world]}
             )
+            for at in np.argwhere(where).tolist() if stats.costs and not self._worlds.has_infos else ():
+                blank = LastInfo({}, at[1], name, at[2], 0, str(at[2]), outcome.truncated[*at], at[0])
+                infos.append(blank._replace(sums={cost: float(sums[*at]) for cost, sums in stats.costs.items()}))
             if self._sample.keeps_decisions:
-                note_decisions(self._sample, self._worlds.spec.groups[name], trajectory, number, since[name])
-        for info in self._worlds.last_infos():
+                note_decisions(self._sample, self._worlds.spec.groups[name], trajectory, number, ticks, since[name])
+        for info in infos:
             place = info.time, info.world, info.slot
             tick = since[info.group][place] if info.group else 0
             if tick if info.group else counts[place[:2]]:
@@ -76,6 +82,15 @@ class Scorer:
         if matches:
             ended = matches["ended"] & counts & ~self._is_all_fixed(sums)
             self._sample.matches.append(_rows_of(matches | {"episode": number}, ended))
+
+    def _ticks_in_episodes(self, done: np.ndarray, births: np.ndarray) -> np.ndarray:
+        """`[time, world]`, from 0. The step in which a vectorised environment only resets is not counted."""
+        ticks = np.zeros(done.shape, int)
+        self._episode_ticks = np.pad(self._episode_ticks, (0, done.shape[1] - len(self._episode_ticks)))
+        for time, is_over in enumerate(done):
+            ticks[time] = np.where(births[time] & self._worlds.is_vectorised, 0, self._episode_ticks)
+            self._episode_ticks = np.where(is_over, 0, ticks[time] + 1)
+        return ticks
 
     def _is_all_fixed(self, sums: EpisodeStats) -> np.ndarray:
         """`[time, world]`: the policy's side has had only fixed groups, so its result says nothing about the policy."""

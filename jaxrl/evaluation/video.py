@@ -69,7 +69,7 @@ class _Filmed(World):
 
     def __init__(self, world: World, render: Callable[[], Any]) -> None:
         super().__init__(world.env)
-        self._world, self._render, self.kind = world, render, world.kind
+        self._world, self._render, self.kind, self.mask_path = world, render, world.kind, world.mask_path
         self.frames: list[tuple[Image.Image, bool]] = []
 
     def reset(self, seed: int | None) -> TickReport:

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxrl.config import yaml_text
 from jaxrl.errors import ConfigError, ContractError, suggest
-from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.model import MaskSettings, Model, Weights
 from jaxrl.policy.network import MemoryState
 from jaxrl.slots.plain import mask_in
 from jaxrl.slots.single import check_parts, read_parts
@@ -151,7 +151,8 @@ class Policy:
 
     def __init__(self, model: Model, weights: Weights, seed: int, has_critic: bool = True) -> None:
         self._group = group = model.group
-        self._on_empty_mask = model.on_empty_mask
+        self._on_empty_mask, path = model.masks
+        self._mask_path = path if path and path.startswith("obs.") else None
         self.observation_space, self.action_space = group.observation_space, group.action_space
         self._step = BatchedStep(model, weights, has_critic and model.spaces.keys() == group.actor_inputs.keys())
         self._key = jax.random.key(seed)
@@ -165,7 +166,8 @@ class Policy:
 
         Args:
             obs: Each deciding agent's observation, by id, as the environment gives it.
-            masks: Action masks by id; True = allowed. An observation's own `action_mask` entry is the default.
+            masks: Action masks by id; True = allowed. The default is the observation's own `action_mask` entry, or
+                the one that `env.mask` names.
             deterministic: Take the most likely action instead of drawing one.
         """
         if not (rows := self._read_all("act", obs, masks)):
@@ -219,7 +221,7 @@ class Policy:
         try:
             parts = read_parts(group, obs)
             check_parts(group, parts)
-            mask = group.actions.read_mask(mask_in(obs) if mask is None else mask, (), np)
+            mask = group.actions.read_mask(mask_in(obs, path=self._mask_path) if mask is None else mask, (), np)
             if (blocked := group.actions.blocked_branches(mask, np)).any():
                 if self._on_empty_mask != "allow":
                     raise ContractError(f"action_mask forbids every action of branch {blocked.argmax()}.")
@@ -269,19 +271,19 @@ def open_policy(path: str | os.PathLike[str], group: str | None, best: bool, tru
     if is_file:
         description, arrays = read_safetensors(path)
         groups, folder = {description["group"]: description}, path.parent
-        on_empty_mask = description.get("on_empty_mask", "error")
+        masks = MaskSettings.among(description)
     else:
         checkpoint, arrays = read_policies(path, best)
         groups, folder = checkpoint.meta["groups"], checkpoint.run_dir
         env = yaml_text.parse(checkpoint.meta["env"], "The checkpoint's env")[0]
-        on_empty_mask = env.get("on_empty_mask", "error") if isinstance(env, dict) else "error"
+        masks = MaskSettings.among(env if isinstance(env, dict) else {})
     name = choose_group(group, groups)
     users_code = stored_network(groups[name]).users_code
     if users_code and not trust_code:
         raise ConfigError(
             f"This policy runs {', '.join(users_code)}. If you trust that code, pass trust_code=True or --trust-code."
         )
-    model = rebuild(name, groups[name], [folder, Path.cwd()], on_empty_mask)
+    model = rebuild(name, groups[name], [folder, Path.cwd()], masks)
     try:
         return model, actor_weights(model, arrays) if is_file else weights_from(arrays, {name: model})[name]
     except LookupError as error:

@@ -83,7 +83,9 @@ def estimate_bytes(setup: Setup, num_worlds: int) -> int:
         stored = jax.eval_shape(lambda model=model: Decision.zeros(model, ()).for_storing(model))
         decision = _bytes(stored) + setup.collector.keeps_next_obs * _bytes(stored.obs)
         minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), group.row_length)
-        not_kept = ppo.rollout_length - window_count(ppo.rollout_length, stride_for(group.row_length))
+        not_kept = ppo.rollout_length - window_count(
+            ppo.rollout_length, 1 if setup.config.limits else stride_for(group.row_length)
+        )
         rollout = (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES) - not_kept * _bytes(stored.memory)
         total += slots * rollout * (3 if ppo.overlap else 1)  # the one being played, its copy, and the one before
         total += 4 * ppo.epochs * slots * ppo.rollout_length // group.row_length  # each epoch's order of the rows

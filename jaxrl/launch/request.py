@@ -83,6 +83,8 @@ def complete(config: Config, resumed: Path | None = None) -> Config:
             config = revised(config, with_network_of(config, source_network(config.init_from)), "Follows init_from")
     if config.mlagents and cluster.process_count() == 1:
         config = revised(config, config.with_defaults({"seed": random.SystemRandom().randrange(10_000)}), DRAWN)
+    if config.is_unity or config.mlagents:
+        config = revised(config, config.with_defaults({"network.pointers": {}}), "As in ML-Agents")
     if config.is_unity:
         config = revised(config, config.with_defaults({"network.channels": "last"}), "Unity's layout for pictures")
     return config

@@ -64,7 +64,7 @@ def finished_count(key: str, line: Metrics, before: Metrics) -> int | None:
     `before` holds the totals without that update. The count is an estimate where only some lives report an info.
     """
     outer, slash, name = key.removeprefix("stats/").rpartition("/")
-    is_other = name in _NOT_MEANS or key.startswith((EVAL, "lesson/", "signals/"))
+    is_other = name in _NOT_MEANS or key.startswith((EVAL, "lesson/", "signals/", "limits/"))
     if is_other and not key.startswith("stats/"):
         return None
     prefix, ending = outer + slash if f"{outer}/births" in line else "", "".join(name.partition("_")[:2])

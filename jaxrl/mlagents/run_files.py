@@ -68,7 +68,7 @@ class _NumberedModels(Hook):
         for name, weights in run.state.weights.items():
             if _decisions(totals, name) // every > _decisions(run.totals_before, name) // every:
                 path, model = _numbered(run.dir, name, totals), setup.models[name]
-                as_stored = rebuild(name, describe(model), [], model.on_empty_mask)
+                as_stored = rebuild(name, describe(model), [], model.masks)
                 with _only_warning():
                     write_checked(path, build, as_stored, jax.device_get(weights))
                     _prune(path, setup.config.checkpoint.keep)

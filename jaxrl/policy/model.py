@@ -1,7 +1,7 @@
 """A group's policy as pure functions of its `Weights`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,20 @@ _BOX_WIDTH = 2.0  # in the policy's units, where the bounds are -1 and 1
 _UNBOUNDED_FACTOR = 100  # the std of an action with no bounds may be this many times larger
 
 
+class MaskSettings(NamedTuple):
+    """The keys of `env` with these names."""
+
+    on_empty_mask: str = "error"
+    mask: str | None = None
+
+    @classmethod
+    def among(cls, keys: Mapping[str, Any]) -> Self:
+        return cls(**{name: keys[name] for name in cls._fields if name in keys})
+
+
+_USUAL_MASKS = MaskSettings()
+
+
 class Weights(struct.PyTreeNode):
     """All that a policy has learnt. Nothing here depends on the number of slots or worlds."""
 
@@ -38,16 +52,20 @@ class Model:
     """The static half of a policy: its architecture.
 
     `mates` holds, for each group that its critic attends over, the most team-mates and the features of each.
-    `on_empty_mask` is the setting that it is trained with, which `Policy.act` follows.
+    `masks` holds the settings that it is trained with, which `Policy.act` follows.
     """
 
     always_samples = False
     memory_parts = 1
 
     def __init__(
-        self, group: GroupSpec, config: NetworkConfig, mates: TeammateSizes | None = None, on_empty_mask: str = "error"
+        self,
+        group: GroupSpec,
+        config: NetworkConfig,
+        mates: TeammateSizes | None = None,
+        masks: MaskSettings = _USUAL_MASKS,
     ) -> None:
-        self.on_empty_mask = on_empty_mask
+        self.masks = masks
         self.group, self.config, self.teammates = group, config, dict(sorted((mates or {}).items()))
         lists = {teammates.part_name(name): teammates.list_space(*sizes) for name, sizes in self.teammates.items()}
         self.spaces = group.inputs | lists
@@ -61,7 +79,7 @@ class Model:
         self.roles: Params = nnx.to_pure_dict(state, type)  # each parameter's class, which declares its role
         critic_size = network.critic_tower.memory_size if network.critic_tower else 0
         self.memory_sizes = (network.tower.memory_size, critic_size)
-        self.is_recurrent = network.tower.memory_size > 0
+        self.is_recurrent, self.feature_size = network.tower.memory_size > 0, network.tower.size
         self.memory_fits_float16 = getattr(network.tower.cell, "fits_float16", True)
         self.memory_parts = getattr(network.tower.cell, "parts", 1)
         if isinstance(network.tower.cell, UsersMemory):
@@ -102,17 +120,17 @@ class Model:
         self, weights: Weights, obs: Obs, mask: jax.Array, memory: jax.Array
     ) -> tuple[Distribution, jax.Array]:
         """The step without the critic, and so without its inputs or its memory."""
-        network = self.network(weights)
-        memory, features = network.tower(self.prepare(weights, obs), memory, None)
-        return network.decide(features, mask), memory
+        network, obs = self.network(weights), self.prepare(weights, obs)
+        memory, features = network.tower(obs, memory, None)
+        return network.decide(obs, features, mask), memory
 
     def replay_actor(
         self, weights: Weights, obs: Obs, mask: jax.Array, stored: jax.Array, reload: jax.Array
     ) -> tuple[Distribution, jax.Array]:
         """`apply_actor` for packed rows, with the memory after their last step."""
-        network = self.network(weights)
-        memory, features = network.tower(self.prepare(weights, obs), stored, reload)
-        return network.decide(features, mask), memory if self.is_recurrent else stored[-1]
+        network, obs = self.network(weights), self.prepare(weights, obs)
+        memory, features = network.tower(obs, stored, reload)
+        return network.decide(obs, features, mask), memory if self.is_recurrent else stored[-1]
 
     def clip_log_std(self, params: Params) -> Params:
         """Caps the std. One wider than the Box explores no more, but the entropy bonus would go on raising it."""
@@ -179,7 +197,7 @@ def _build(spec: WorldSpec, name: str, config: Config) -> Model:
             "network.critic=team shows the critic no large image or Sequence of a team-mate, and these observations "
             "have nothing else. Use world_state or separate."
         )
-    return Model(spec.groups[name], network, mates, config.env.on_empty_mask)
+    return Model(spec.groups[name], network, mates, MaskSettings(config.env.on_empty_mask, config.env.mask))
 
 
 def learning(models: dict[str, Model]) -> dict[str, Model]:

@@ -15,6 +15,7 @@ from jaxrl.policy.layers import Dense, EmbeddingMatrix, affine, apply_kernel, ce
 from jaxrl.policy.memory.base import Memory
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
 from jaxrl.policy.memory.linear import MinGRU, Traces
+from jaxrl.policy.pointers import Pointers, plan_pointers
 from jaxrl.policy.users import UsersMemory
 from jaxrl.runtime.backend import backend
 from jaxrl.slots.events import Obs
@@ -99,6 +100,8 @@ class Network(nnx.Module):
         # Initialised to zero, so that the value of a reward that the world never gives stays exactly zero.
         self.critic = Head((self.critic_tower or self.tower).size, config.hidden, 2, 0.0, rngs, config.layer_norm)
         self.log_std = nnx.Param(jnp.full(self.layout.continuous_size, math.log(config.initial_std), jnp.float32))
+        plan = plan_pointers(group, inputs, config)
+        self.pointers = Pointers(plan, inputs, self.tower.size, config, rngs) if plan else None
         if config.init == "fan_in":
             _scale_by_fan_in(self)
 
@@ -114,11 +117,15 @@ class Network(nnx.Module):
             outputs, values = _joined_heads(self.actor, self.critic, features)
         else:
             outputs, values = self.actor(features), self.critic(critic_features)
-        distribution = Distribution.of(outputs, self.log_std[...], mask, self.layout)
+        distribution = self._distribution(obs, features, outputs, mask)
         return distribution, values, MemoryState(actor_memory, critic_memory), features
 
-    def decide(self, features: jax.Array, mask: jax.Array) -> Distribution:
-        return Distribution.of(self.actor(features), self.log_std[...], mask, self.layout)
+    def decide(self, obs: Obs, features: jax.Array, mask: jax.Array) -> Distribution:
+        return self._distribution(obs, features, self.actor(features), mask)
+
+    def _distribution(self, obs: Obs, features: jax.Array, outputs: jax.Array, mask: jax.Array) -> Distribution:
+        outputs = self.pointers(obs, features, outputs) if self.pointers else outputs
+        return Distribution.of(outputs, self.log_std[...], mask, self.layout)
 
 
 def new_memory(config: NetworkConfig, inputs: int, rngs: nnx.Rngs) -> Memory | None:

@@ -1,6 +1,6 @@
 """λ-returns for each life's decisions, through waiting, death, truncation and the ends of the rollout."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Self
 
 import chex
@@ -30,14 +30,15 @@ class Carry(struct.PyTreeNode):
     open: dict[str, OpenDecisions]
     team_estimate: jax.Array  # [world, team]
     clocks: Clocks
+    costs: dict[str, dict[str, jax.Array]] = struct.field(default_factory=dict)  # by group and limit, of those open
 
     @classmethod
-    def empty(cls, models: Mapping[str, Model], worlds: int, num_teams: int) -> Self:
+    def empty(cls, models: Mapping[str, Model], worlds: int, num_teams: int, limits: Collection[str] = ()) -> Self:
         held = {name: OpenDecisions.none(model, worlds) for name, model in models.items()}
         own = {name: Clock.zeros(worlds, model.group.capacity, 1) for name, model in models.items()}
-        return cls(
-            held, jnp.zeros((worlds, num_teams), jnp.float32), Clocks(own, Clock.zeros(worlds, num_teams, num_teams))
-        )
+        clocks = Clocks(own, Clock.zeros(worlds, num_teams, num_teams))
+        costs = {name: {cost: jnp.zeros_like(own[name].elapsed) for cost in limits} for name in models if limits}
+        return cls(held, jnp.zeros((worlds, num_teams), jnp.float32), clocks, costs)
 
 
 class Returns(struct.PyTreeNode):

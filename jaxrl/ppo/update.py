@@ -12,7 +12,7 @@ from flax import struct
 from jaxrl.arrays.loops import at_most, wide_while
 from jaxrl.arrays.moments import Moments
 from jaxrl.arrays.packed import merge_axes, take
-from jaxrl.policy.model import Params, value_scale, with_value_moments
+from jaxrl.policy.model import Params, Weights, value_scale, with_value_moments
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import GroupSetup, Learner, SignalState
 from jaxrl.ppo.loss import Batch, LossSums, ppo_loss
@@ -20,11 +20,12 @@ from jaxrl.ppo.optimizer import apply_gradients
 from jaxrl.ppo.packing import PackedRows, minibatch, minibatch_count, shuffle
 from jaxrl.ppo.returns import Returns
 from jaxrl.ppo.statistics import next_obs_moments, next_value_moments, standardize, without_outliers
-from jaxrl.rollout.trajectory import GroupTrajectory, OpenDecisions, take_decisions
+from jaxrl.rollout.trajectory import GroupTrajectory, OpenDecisions, prepend, take_decisions
 from jaxrl.runtime import collectives
 from jaxrl.signals.protocol import Context, SignalOutputs, States, trained_part, with_trained_part
 
 KL_MARGIN = 1.5
+_MAX_IMPORTANCE = 2.0
 
 
 class StepSums(struct.PyTreeNode):
@@ -76,9 +77,16 @@ def update(
     target = merge_axes(returns.target, 3)
     signal_targets = {name: part.target.ravel() for name, part in signals.advantages.items()}
 
+    log_probs = None
+    if setup.ppo.overlap:
+        log_probs, ratios = _proximal(setup, weights, group, carried, rows)
+        advantage *= ratios
+
     def gather(part: PackedRows) -> Batch:
         index, valid = part.index, part.valid
         decision = take_decisions(carried.decision, group, index, part.source)
+        if log_probs is not None:
+            decision = decision.replace(choice=decision.choice.replace(log_prob=log_probs[index]))
         transitions = signals.experience.take(index.ravel(), valid.ravel()) if setup.with_loss else None
         masked = jnp.where(valid, advantage[index], 0)
         return Batch(decision, masked, target[index], valid, part.reload, transitions, take(signal_targets, index))
@@ -91,6 +99,36 @@ def update(
     return learner.replace(weights=weights), sums
 
 
+def _proximal(
+    setup: GroupSetup, weights: Weights, group: GroupTrajectory, carried: OpenDecisions, rows: PackedRows
+) -> tuple[jax.Array, jax.Array]:
+    """For a rollout that older weights played: each decision's log-probability now, and its importance weight.
+
+    The clip is then around the present policy, as in decoupled PPO (Hilton et al., 2022). Around the older one, the
+    previous update would already have used up most of its range.
+    """
+    stored, size = (
+        prepend(carried.decision.choice.log_prob, group.decision.choice.log_prob).ravel(),
+        _rows_in_step(setup, rows),
+    )
+    count, order = minibatch_count(rows, size), shuffle(rows, jax.random.key(0))
+
+    def replay(number: jax.Array, log_probs: jax.Array) -> jax.Array:
+        part = minibatch(rows, order, number, count, size)
+        decision = take_decisions(carried.decision, group, part.index, part.source)
+        distribution, _, _ = setup.model.apply(weights, decision.obs, decision.mask, decision.memory, part.reload)
+        places = jnp.where(part.valid, part.index, len(stored))
+        return log_probs.at[places].set(distribution.log_prob(decision.choice.action), mode="drop")
+
+    log_probs = jax.lax.fori_loop(0, count, replay, stored)
+    return log_probs, jnp.minimum(jnp.exp(log_probs - stored), _MAX_IMPORTANCE)
+
+
+def _rows_in_step(setup: GroupSetup, rows: PackedRows) -> int:
+    count, length = rows.index.shape
+    return min(max(setup.ppo.minibatch_size // (length * collectives.device_count()), 1), count)
+
+
 def _run_epochs(
     setup: GroupSetup,
     learner: Learner,
@@ -101,8 +139,7 @@ def _run_epochs(
     key: jax.Array,
 ) -> tuple[Learner, StepSums]:
     """One loop with a traced bound, so that it compiles once and runs only over the filled rows."""
-    (count, length), epochs = rows.index.shape, setup.ppo.epochs
-    size = min(max(setup.ppo.minibatch_size // (length * collectives.device_count()), 1), count)
+    epochs, size = setup.ppo.epochs, _rows_in_step(setup, rows)
     minibatches = minibatch_count(rows, size)
     orders = jax.vmap(shuffle, (None, 0))(rows, jax.random.split(collectives.device_key(key), epochs))
 

@@ -22,6 +22,7 @@ class GroupStats(struct.PyTreeNode):
     life_length: jax.Array  # [world, slot] in decisions
     own_return: jax.Array  # [world] all that its ids were paid in the episode, alive or not
     teams: jax.Array  # [world, team] in which the group has had a member this episode
+    costs: dict[str, jax.Array]  # [world, slot] summed over the life
 
 
 class EpisodeStats(struct.PyTreeNode):
@@ -42,6 +43,7 @@ class EpisodeStats(struct.PyTreeNode):
                 life_length=jnp.zeros((worlds, group.capacity), jnp.float32),
                 own_return=jnp.zeros(worlds, jnp.float32),
                 teams=jnp.zeros((worlds, spec.num_teams), bool),
+                costs={cost: jnp.zeros((worlds, group.capacity), jnp.float32) for cost in spec.costs},
             )
             for name, group in spec.groups.items()
         }
@@ -66,7 +68,7 @@ def accumulate(stats: EpisodeStats, trajectory: Trajectory) -> tuple[EpisodeStat
         assert stats.lost is not None
         sums, lost = stats.replace(lost=None), stats.lost
         for number, term in enumerate(terms):
-            added = jax.tree.map(_add, sums, lost, _gains(term, counts_decisions=number == 0))
+            added = jax.tree.map(_add, sums, lost, _gains(term, is_first_term=number == 0))
             sums, lost = jax.tree.transpose(jax.tree.structure(sums), None, added)
         events, world, _ = terms[0]
         ended = {name: outcome.ended for name, (_, outcome) in events.items()}
@@ -104,16 +106,17 @@ def _by_team(trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
     return earned, members > 0
 
 
-def _gains(now: _TickEvents, counts_decisions: bool) -> EpisodeStats:
+def _gains(now: _TickEvents, is_first_term: bool) -> EpisodeStats:
     (events, world, (earned, has_member)), groups = now, {}
     for name, (presence, outcome) in events.items():
         reward = presence.birth_reward + outcome.reward
         shared = of_own_team(world.team_reward, presence.team)
         groups[name] = GroupStats(
             life_return=reward + jnp.where(presence.alive, shared, 0),
-            life_length=(presence.acting & counts_decisions).astype(jnp.float32),
+            life_length=(presence.acting & is_first_term).astype(jnp.float32),
             own_return=reward.sum(-1) + world.stray_by_group[name].sum(-1),
             teams=team_sum(presence.alive, presence.team, world.team_reward.shape[-1]) > 0,
+            costs={cost: values * is_first_term for cost, values in outcome.costs.items()},
         )
     stray = world.stray_by_group.get(NO_GROUP, jnp.zeros_like(earned)).sum(-1)
     return EpisodeStats(groups, world.team_reward, stray, earned, has_member)
@@ -144,5 +147,5 @@ def _reset_finished(sums: EpisodeStats, ended: dict[str, jax.Array], world: Worl
 
 
 def _drop_ended(stats: GroupStats, ended: jax.Array) -> GroupStats:
-    life_return, life_length = where_slots(~ended, (stats.life_return, stats.life_length), 0)
-    return stats.replace(life_return=life_return, life_length=life_length)
+    life_return, life_length, costs = where_slots(~ended, (stats.life_return, stats.life_length, stats.costs), 0)
+    return stats.replace(life_return=life_return, life_length=life_length, costs=costs)

@@ -1,6 +1,6 @@
 """What happened in a rollout: summed on the device, then named on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.envs.infos import LastInfo, by_name
+from jaxrl.envs.infos import SUM, LastInfo, by_name, with_sums
 from jaxrl.rollout.episode_stats import EpisodeStats
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime import cluster, collectives
@@ -47,12 +47,13 @@ def summarize(trajectory: Trajectory, sums: EpisodeStats, real_worlds: int | Non
             "other_reward": (world.team_reward * so_far.teams).sum(),
             "alive": trajectory.groups[name].presence.alive.sum(),
             "episodes": trajectory.episodes_of(so_far.teams).sum(),
-            "ended_life_return": jnp.where(died, so_far.life_return, 0).sum(),
-            "ended_life_length": jnp.where(died, so_far.life_length, 0).sum(),
-            "cut_life_return": jnp.where(outcome.truncated, so_far.life_return, 0).sum(),
-            "cut_life_length": jnp.where(outcome.truncated, so_far.life_length, 0).sum(),
             "episode_return": jnp.where(world.done, sums.episode_return(name), 0).sum(),
         }
+        costs = {} if trajectory.exact_rewards else so_far.costs  # a Python world's are among the numbers of its infos
+        of_lives = {"life_return": so_far.life_return, "life_length": so_far.life_length}
+        for key, values in (of_lives | {cost + SUM: values for cost, values in costs.items()}).items():
+            groups[name][f"ended_{key}"] = jnp.where(died, values, 0).sum()
+            groups[name][f"cut_{key}"] = jnp.where(outcome.truncated, values, 0).sum()
     totals = {
         "episodes": trajectory.episodes(group.teams for group in sums.groups.values()).sum(),
         "other_reward": world.team_reward.sum() + jnp.sum(world.stray_by_group.get(NO_GROUP, 0)),
@@ -78,12 +79,16 @@ def name_summary(summary: Summary) -> tuple[Metrics, Metrics]:
     for prefix, sums in views.items():
         sums = sums | {"reward_total": sums["own_reward"] + sums["other_reward"]}
         lives = sums["deaths"] + sums["truncations"]
+        of_lives = [
+            *_LIFE_METRICS,
+            *(key.removeprefix("cut_") for key in sums if key[:4] == "cut_" and key.endswith(SUM)),
+        ]
         counts |= {prefix + key: sums[key] for key in COUNTERS}
         means |= {
             f"{prefix}episode_return": ratio(sums["episode_return"], sums["episodes"]),
-            **{prefix + key: ratio(sums[f"ended_{key}"] + sums[f"cut_{key}"], lives) for key in _LIFE_METRICS},
-            **{f"{prefix}ended_{key}": ratio(sums[f"ended_{key}"], sums["deaths"]) for key in _LIFE_METRICS},
-            **{f"{prefix}cut_{key}": ratio(sums[f"cut_{key}"], sums["truncations"]) for key in _LIFE_METRICS},
+            **{prefix + key: ratio(sums[f"ended_{key}"] + sums[f"cut_{key}"], lives) for key in of_lives},
+            **{f"{prefix}ended_{key}": ratio(sums[f"ended_{key}"], sums["deaths"]) for key in of_lives},
+            **{f"{prefix}cut_{key}": ratio(sums[f"cut_{key}"], sums["truncations"]) for key in of_lives},
             f"{prefix}occupancy": ratio(sums["alive"], sums["slots"]),
         }
     return counts, means
@@ -94,9 +99,11 @@ def mean_stats(summary: Summary) -> Metrics:
     return {name: ratio(total, summary.world["episodes"]) for name, total in summary.stats.items()}
 
 
-def mean_infos(infos: Iterable[LastInfo], groups: Iterable[str]) -> Metrics:
+def mean_infos(infos: Sequence[LastInfo], groups: Iterable[str]) -> Metrics:
     """The means of the numbers in a Python environment's last infos, over the lives that ended in any process."""
-    local = {name: (sum(values), len(values)) for name, values in by_name(infos, named_groups(groups)).items()}
+    local = {
+        name: (sum(values), len(values)) for name, values in by_name(with_sums(infos), named_groups(groups)).items()
+    }
     totals: dict[str, np.ndarray] = {}
     for sums in cluster.from_all(local):
         totals |= {name: np.add(totals.get(name, 0), pair) for name, pair in sums.items()}

@@ -1,13 +1,14 @@
 """Pairing each decision with its life's next observation, through waiting, death, truncation and the rollout's ends."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.arrays.loops import short_scan
+from jaxrl.arrays.moments import Moments
 from jaxrl.arrays.packed import chunk_size, fold_flagged, merge_axes, take, where_slots
 from jaxrl.rollout.trajectory import GroupTrajectory, OpenDecisions, prepend, take_decisions
 from jaxrl.runtime import collectives
@@ -40,13 +41,25 @@ class Transitions(struct.PyTreeNode):
     valid: jax.Array
 
 
+class Costs(NamedTuple):
+    """Arrays are `[1 + time, world, slot]`, and have a meaning where a decision is ready."""
+
+    by_name: dict[str, jax.Array]  # up to the life's next decision or its end, discounted to this one
+    discount: jax.Array  # of a value at that time
+    gaps: jax.Array  # that time, in usual gaps
+    life_sums: Mapping[str, Moments] = {}  # of the lives that ended in this rollout, on all devices
+
+
 class Experience:
     """A group's decisions in one rollout. Those that are `ready` are to be trained, and their outcome is known.
 
     Arrays are `[1 + time, world, slot]`, and indices are into that shape flattened, as in packing.
     """
 
-    def __init__(self, spec: GroupSpec, group: GroupTrajectory, carried: OpenDecisions) -> None:
+    def __init__(
+        self, spec: GroupSpec, group: GroupTrajectory, carried: OpenDecisions, costs: Costs | None = None
+    ) -> None:
+        self.costs = costs  # if the run has limits
         self._spec, self._group, self._carried = spec, group, carried.decision
         decided = prepend(carried.held, group.presence.acting)
         self._ended = ended = prepend(jnp.zeros_like(carried.held), group.outcome.ended)
@@ -65,12 +78,25 @@ class Experience:
         cut = jnp.take_along_axis(self._group.outcome.truncated, self._next_event // 2 - 1, axis=0, mode="clip")
         return (self._next_event % 2 == 1) & ~cut
 
+    @property
+    def population(self) -> jax.Array:
+        """The mean number of lives under way, on all devices."""
+        return collectives.total(self._group.presence.alive.sum()) / len(self._group.trained)
+
     def map(self, function: Callable[[Transitions], jax.Array], shape: tuple[int, ...] = ()) -> jax.Array:
         """`[1 + time, world, slot, *shape]`: `function` of the ready decisions, in batches, and 0 elsewhere."""
+        return self.map_with_memory(lambda batch, _: function(batch), shape)
+
+    def map_with_memory(
+        self, function: Callable[[Transitions, jax.Array], jax.Array], shape: tuple[int, ...]
+    ) -> jax.Array:
+        """`function` also gets the actor's memory as it entered each decision, which needs a `stride` of 1."""
         flags = self.ready.ravel()
 
         def fill(results: jax.Array, index: jax.Array) -> jax.Array:
-            return results.at[index].set(function(self.take(index, index < flags.size)), mode="drop")
+            valid = index < flags.size
+            memory = take_decisions(self._carried, self._group, without_padding(index, valid)).memory.actor
+            return results.at[index].set(function(self.take(index, valid), memory.astype(jnp.float32)), mode="drop")
 
         results = fold_flagged(fill, jnp.zeros((flags.size, *shape), jnp.float32), flags, self._chunk)
         return results.reshape(*self.ready.shape, *shape)
@@ -85,15 +111,19 @@ class Experience:
         return fold_flagged(step, state, flags, self._chunk, collectives.largest(flags.sum()))
 
     def discounted_sum(self, errors: jax.Array, decay: jax.typing.ArrayLike) -> jax.Array:
-        """Each ready decision's error, plus `decay` times this sum for its life's next decision, as in GAE."""
+        """Each ready decision's error, plus `decay` times this sum for its life's next decision, as in GAE.
 
-        def back(later: jax.Array, now: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            error, ready, ended = now
+        `decay` is one number, or one for each decision.
+        """
+
+        def back(later: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            error, ready, ended, *own_decay = now
             later = jnp.where(ended, 0, later)
-            total = jnp.where(ready, error + decay * later, 0)
+            total = jnp.where(ready, error + (own_decay[0] if own_decay else decay) * later, 0)
             return jnp.where(ready, total, later), total
 
-        return short_scan(back, jnp.zeros_like(errors[0]), (errors, self.ready, self._ended), reverse=True)[1]
+        rows = (errors, self.ready, self._ended, *[decay] * bool(jnp.ndim(decay)))
+        return short_scan(back, jnp.zeros_like(errors[0]), rows, reverse=True)[1]
 
     def take(self, index: jax.Array, valid: jax.Array) -> Transitions:
         """`next_obs` is None if the collector does not keep it, as when cloning is the only signal."""

@@ -36,6 +36,8 @@ class TimeStep(struct.PyTreeNode):
         world_state: Arrays that the critic may read and the actor never does.
         stats: Named scalars. Their values at `done` are averaged over episodes in the metrics.
         duration: Scalar. How long the step that led here took, in any unit (default 1). Returns are discounted by time.
+        costs: Named `[slot]` arrays, which are timed like `reward`. Each is reported as its sum over a life, and
+            `limits` can bound that. With several groups, each name has a dict by group.
     """
 
     obs: Any
@@ -54,6 +56,7 @@ class TimeStep(struct.PyTreeNode):
     world_state: Any = None
     stats: Any = None
     duration: Any = None
+    costs: Any = None
 
 
 class SlotEnv(ABC):

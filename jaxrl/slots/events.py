@@ -51,6 +51,7 @@ class Outcome(struct.PyTreeNode):
     ended: jax.Array
     truncated: jax.Array  # ended, and cut short
     counted: jax.Array  # it enters the training metrics: when it has ended, or earlier if no pay is expected
+    costs: dict[str, jax.Array] = struct.field(default_factory=dict)  # by `WorldSpec.costs`
 
 
 class WorldOutcome(struct.PyTreeNode):

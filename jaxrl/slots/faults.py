@@ -96,6 +96,8 @@ def outcome_flags(step: WorldStep, tick: Tick, spec: WorldSpec) -> Flags:
         unfit = step.groups[name].final_unfit
         flags |= _obs_flags(tick.final_obs[name], unfit, outcome.truncated, spec.groups[name], "the final ")
         flags[Rule(name, NOT_FINITE.format(field="reward"))] = ~jnp.isfinite(outcome.reward)[:, None]
+        for cost, values in outcome.costs.items():
+            flags[Rule(name, NOT_FINITE.format(field=f"the cost '{cost}'"))] = ~jnp.isfinite(values)[:, None]
         if step.groups[name].final_obs is None:
             message = "born and truncated are both set, so final_obs is needed for the life that ended."
             flags[Rule(name, message)] = _per_slot(outcome.truncated, step.groups[name].born)

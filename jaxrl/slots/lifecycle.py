@@ -30,6 +30,9 @@ def advance(before: dict[str, Presence], step: WorldStep, spec: WorldSpec, out_o
     done = step.done | timed_out
     cut = timed_out | (step.done & step.truncated)
     outcomes = {name: _outcome(before[name].alive, group, done, cut) for name, group in step.groups.items()}
+    for name, outcome in outcomes.items():
+        costs = {cost: jnp.where(before[name].alive, by_group[name], 0) for cost, by_group in step.costs.items()}
+        outcomes[name] = outcome.replace(costs=costs)
     cut |= done & jnp.stack([outcome.truncated.any() for outcome in outcomes.values()]).any()
 
     def in_each_team(flags: dict[str, jax.Array]) -> jax.Array:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxrl.errors import ContractError
+from jaxrl.errors import ContractError, suggest
 
 MASK_KEY = "action_mask"
 # The attributes from which each kind of space is built again, in the order of its constructor's arguments.
@@ -40,11 +41,28 @@ def is_a(thing: object, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(thing).__mro__)
 
 
-def mask_in(obs: object, info: object = None) -> Any:
-    """The mask that comes with an observation: in it, or else in its info. None if there is none."""
+def mask_in(obs: object, info: object = None, path: str | None = None) -> Any:
+    """The mask that comes with an observation: in it, or else in its info. None if there is none.
+
+    With a `path`, which is `env.mask`, the mask has to be there.
+    """
+    if path is not None:
+        return _entry_at(path, obs if path.startswith("obs.") else info)
     if isinstance(obs, dict) and MASK_KEY in obs:
         return obs[MASK_KEY]
     return info.get(MASK_KEY) if isinstance(info, dict) else None
+
+
+def _entry_at(path: str, value: Any) -> Any:
+    for key in path.split(".")[1:]:
+        items = enumerate(value) if isinstance(value, tuple) else value.items() if isinstance(value, Mapping) else ()
+        entries = {str(name): entry for name, entry in items}
+        if key not in entries:
+            raise ContractError(
+                f"env.mask is {path}, but there is no '{key}'. {suggest(key, entries) if entries else ''}".strip()
+            )
+        value = entries[key]
+    return value
 
 
 def without_envelope(space: Any, obs: object) -> Any:

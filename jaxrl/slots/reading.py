@@ -47,6 +47,7 @@ class WorldStep(struct.PyTreeNode):
     team_result: jax.Array
     stats: dict[str, jax.Array]
     duration: jax.Array
+    costs: dict[str, dict[str, jax.Array]]  # by name and group
 
 
 def read_timestep(step: TimeStep, spec: WorldSpec, by_group: bool) -> WorldStep:
@@ -75,7 +76,21 @@ def read_timestep(step: TimeStep, spec: WorldSpec, by_group: bool) -> WorldStep:
         team_result=per_team("team_result", jnp.float32, jnp.nan),
         stats=_read_stats(step.stats),
         duration=_array("duration", step.duration, (), jnp.float32, 1.0, "one number for the whole world"),
+        costs=_read_costs(step.costs, spec, by_group),
     )
+
+
+def _read_costs(costs: object, spec: WorldSpec, by_group: bool) -> dict[str, dict[str, jax.Array]]:
+    if not isinstance(costs, Mapping | None):
+        raise ContractError(f"costs must be a dict of named [slot] arrays, not a {type(costs).__name__}.")
+    read = {}
+    for name, value in (costs or {}).items():
+        given = _per_group(label := f"costs['{name}']", value, spec, by_group)
+        read[str(name)] = {
+            key: _array(label, given.get(key), (group.capacity,), jnp.float32, 0.0, "one entry a slot; see capacity")
+            for key, group in spec.groups.items()
+        }
+    return read
 
 
 def _is_scalar(value: Any) -> bool:

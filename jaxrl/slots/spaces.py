@@ -87,6 +87,14 @@ def join(space: spaces.Space, parts: Mapping[str, object], name: str) -> Any:
     return parts[name]
 
 
+def without_part(space: spaces.Space, path: str | None, name: str = "obs") -> spaces.Space:
+    """`space`, without any entry of a Dict that has the dotted name `path`."""
+    if not (path and isinstance(space, spaces.Dict)):
+        return space
+    named = ((f"{name}.{key}", key, part) for key, part in space.spaces.items())
+    return spaces.Dict({key: without_part(part, path, below) for below, key, part in named if below != path})
+
+
 def shape_of(space: spaces.Space) -> tuple[int, ...]:
     assert space.shape is not None
     return tuple(int(size) for size in space.shape)

@@ -65,6 +65,7 @@ class WorldSpec:
     num_teams: int = 1
     rule: EpisodeRule = field(default_factory=EpisodeRule)
     takes_turns: bool = False  # it is known that one agent decides on each tick
+    costs: tuple[str, ...] = ()  # a JAX world's, or those that a Python world's limits name
 
     @property
     def slots(self) -> int:

@@ -12,7 +12,7 @@ import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 
@@ -169,6 +169,7 @@ class _Best(_Part):
     average: float
     scores_seen: int = Field(ge=0)
     total_count: float = Field(ge=0)
+    costs: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = Field(default_factory=dict)
 
 
 class _Meta(BaseModel, strict=True):

@@ -20,7 +20,7 @@ from jaxrl.storage.state_dict import StateDict, zeros_for
 
 # These keys are newer than some stored runs, and decide how a policy acts. The values are how those policies acted.
 _EARLIER_VALUES: dict[str, dict[str, JsonValue]] = {
-    "network": {"channels": "square", "least_spread": 1e-4, "goals": False, "layer_norm": False},
+    "network": {"channels": "square", "least_spread": 1e-4, "goals": False, "layer_norm": False, "pointers": {}},
     "unity": {"float_images": "declared"},
 }
 _NEWER_IN_EPISODES = re.compile(r"/(previous_ticks|exponent)$|/(tally/lost|carry/clocks)/")

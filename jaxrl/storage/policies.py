@@ -9,15 +9,17 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import safetensors.numpy
+from gymnasium import spaces
 from pydantic import JsonValue, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from jaxrl.config.references import relocate, without_folder
 from jaxrl.config.schema import NOT_IN_WEIGHTS, NetworkConfig
 from jaxrl.errors import ConfigError
-from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.inputs import ATTENTION
+from jaxrl.policy.model import MaskSettings, Model, Weights
 from jaxrl.policy.network import CRITIC_PARTS
-from jaxrl.slots.spaces import Goal, parts_of, space_from_json, space_to_json
+from jaxrl.slots.spaces import Goal, PaddedEntities, parts_of, space_from_json, space_to_json
 from jaxrl.slots.spec import GroupSpec, Spaces
 from jaxrl.storage import migrate
 from jaxrl.storage.checkpoints import Checkpoint, check_version, open_checkpoint, validate_meta
@@ -27,6 +29,7 @@ LATEST, BEST = "policy", "best"  # the checkpoint's items
 _MAX_WEIGHT, _MAX_LOG_STD = 100, 20
 EXPORT_VERSION = 1
 METADATA_KEY = "jaxrl"
+_LISTS = (spaces.Sequence, PaddedEntities)
 _CRITIC_PREFIXES = ("params/critic/", "value_moments/")
 
 
@@ -45,6 +48,7 @@ class ExportDescription(Description):
     group: str
     memory_size: int
     on_empty_mask: NotRequired[str]
+    mask: NotRequired[str | None]
 
 
 def read_policies(run_dir: str | os.PathLike[str], best: bool) -> tuple[Checkpoint, StateDict]:
@@ -94,12 +98,12 @@ def stored_network(description: Mapping[str, Any]) -> NetworkConfig:
         raise ConfigError(f"This policy's network.{key} comes from a newer jaxrl. Upgrade jaxrl.") from None
 
 
-def rebuild(name: str, description: Description, folders: Sequence[Path], on_empty_mask: str = "error") -> Model:
+def rebuild(name: str, description: Description, folders: Sequence[Path], masks: MaskSettings | None = None) -> Model:
     """The user's files that have moved are looked for in `folders`."""
     group = GroupSpec(name, 1, *_spaces(description), description["world_state_size"])
     network = stored_network(description).with_references(lambda reference: relocate(reference, folders))
     teammates = {other: (1, width) for other, width in description["teammate_widths"].items()}
-    return Model(group, network.model_copy(update={"precision": "float32"}), teammates, on_empty_mask)
+    return Model(group, network.model_copy(update={"precision": "float32"}), teammates, masks or MaskSettings())
 
 
 def weights_from(arrays: StateDict, models: Mapping[str, Model]) -> dict[str, Weights]:
@@ -176,8 +180,12 @@ def _spaces(description: Description) -> Spaces:
 
 def _comparable(description: Description) -> dict[str, object]:
     network = stored_network(description).with_references(without_folder)
-    has_goal = any(isinstance(part, Goal) for part in parts_of(_spaces(description)[0], "obs").values())
-    network = network.model_copy(update={"goals": network.goals and has_goal})
+    parts = parts_of(_spaces(description)[0], "obs").values()
+    has_goal = any(isinstance(part, Goal) for part in parts)
+    has_list = ATTENTION in network.encoders.values() or any(isinstance(part, _LISTS) for part in parts)
+    network = network.model_copy(
+        update={"goals": network.goals and has_goal, "pointers": network.pointers if has_list else None}
+    )
     return {
         **dict(zip(("observation_space", "action_space"), _spaces(description), strict=True)),
         "world_state size": description["world_state_size"],
@@ -190,7 +198,7 @@ def metadata(model: Model) -> str:
     """The JSON metadata of every export. An export holds only the actor, whichever critic trained it."""
     description, memory_size = _actor_description(describe(model)), model.memory_sizes[0]
     header = {"format_version": EXPORT_VERSION, "group": model.group.name, "memory_size": memory_size}
-    return json.dumps({**header, **description, "on_empty_mask": model.on_empty_mask})
+    return json.dumps({**header, **description, **model.masks._asdict()})
 
 
 def without_critic(model: Model, weights: Weights) -> Weights:

@@ -8,7 +8,6 @@ from typing import Any
 from jaxrl.config import yaml_text
 from jaxrl.config.load import ConfigSource, load_config, to_yaml
 from jaxrl.config.schema import Config
-from jaxrl.config.values import flatten
 from jaxrl.errors import ConfigError, warn
 from jaxrl.storage import migrate
 from jaxrl.storage.checkpoints import find_damage, is_checkpoint, list_checkpoints, run_of
@@ -38,7 +37,8 @@ def stored_config(folder: Path) -> Config:
 
 def migrated(config: Config) -> Config:
     """For a config that was read from a run's own file, which lists every key of its time."""
-    return config.with_defaults(flatten(migrate.config({})))
+    earlier: Any = migrate.config({})
+    return config.with_defaults({f"{name}.{key}": value for name in earlier for key, value in earlier[name].items()})
 
 
 def config_source(folder: Path) -> ConfigSource:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
@@ -73,6 +73,7 @@ def scoring_keys(config: Mapping[str, Any], lessons: Mapping[str, int], is_evalu
     if is_evaluated:
         env["kwargs"] = merged(env["kwargs"], config["eval"]["kwargs"])
         test["eval"] = {key: config["eval"][key] for key in ("seed", "episodes", "deterministic")}
+    test["limits"] = config["limits"]
     keys = {key: str(value) for key, value in flatten(test).items() if not key.startswith(_NOT_IN_SCORES)}
     return {key: _ADDRESS.sub("", without_folder(text)) for key, text in keys.items()}
 
@@ -93,8 +94,25 @@ class Best:
     average: float = 0.0
     scores_seen: int = 0
     total_count: float = 0.0  # decays like `average`, which is the sum of each score times its count
+    costs: dict[str, list[float]] = field(default_factory=dict)  # by metric, its own `average` and `total_count`
 
-    def consider(self, metrics: Metrics, weights: dict[str, Weights], count: int | None = None, span: int = 0) -> None:
+    def is_within(self, bounds: Mapping[str, float], metrics: Metrics, counts: Mapping[str, int | None]) -> bool:
+        """Take in an update's costs, and say whether each is within its bound when it is smoothed as the score is."""
+        for key in bounds:
+            if (cost := metrics.get(key)) is not None:
+                gains = (cost * (counts[key] or 1), counts[key] or 1)
+                old = self.costs.get(key, [0, 0])
+                self.costs[key] = [_DECAY * sum_ + (1 - _DECAY) * gain for sum_, gain in zip(old, gains, strict=True)]
+        return all(total <= bounds[key] * count for key, (total, count) in self.costs.items() if key in bounds)
+
+    def consider(
+        self,
+        metrics: Metrics,
+        weights: dict[str, Weights],
+        count: int | None = None,
+        span: int = 0,
+        is_allowed: bool = True,
+    ) -> None:
         """`weights` are those that played the rollout behind `metrics`, not those learnt from it.
 
         `count` is how many lives or episodes the score is over, if it is such a mean, and `span` is their `life_span`.
@@ -108,7 +126,7 @@ class Best:
         self.average = _DECAY * self.average + (1 - _DECAY) * value * (count or 1)
         self.total_count = _DECAY * self.total_count + (1 - _DECAY) * (count or 1)
         smoothed = self.average / self.total_count
-        if self.scores_seen >= _WARM_UP and (self.score is None or smoothed >= self.score):
+        if is_allowed and self.scores_seen >= _WARM_UP and (self.score is None or smoothed >= self.score):
             self.weights, self.update, self.score = weights, metrics["update"], smoothed
 
     def consider_evaluated(self, value: float | None, update: int, weights: dict[str, Weights]) -> None:

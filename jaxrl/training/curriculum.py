@@ -8,6 +8,7 @@ from jaxrl.config.lessons import PROGRESS
 from jaxrl.config.load import to_data
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import error_at
+from jaxrl.envs.infos import SUM
 from jaxrl.errors import suggest
 from jaxrl.rollout.summary import ENDINGS, LIFE_MEANS, Metrics, look_up
 from jaxrl.storage.state_dict import from_meta, to_meta
@@ -99,7 +100,7 @@ class Curriculum:
         """The group's prefix of a mean over lives, or None for a mean over episodes."""
         if (name := key.rpartition("/")[2]) in LIFE_MEANS and not is_stat(key):
             return key.removesuffix(name)
-        return "" if self._has_infos and is_stat(key) else None
+        return "" if (self._has_infos and is_stat(key)) or key.endswith(SUM) else None
 
 
 def same_lessons(saved: Mapping[str, Any], before: Mapping[str, list[Metrics]], config: Config) -> dict[str, Any]:

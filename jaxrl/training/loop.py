@@ -156,6 +156,7 @@ def _shown_keys(run: ActiveRun) -> list[str]:
     keys += ["elo", "pool_score"] if run.league else []
     keys += run.curriculum.metrics()
     keys += [f"{prefix}episode_return" for prefix in learner_prefixes(config, setup.learning)]
+    keys += setup.bounds
     keys += ["success_rate", *setup.score.keys] if worlds.has_infos else worlds.stat_names[:6]
     keys += [f"{name}/life_return" for name in named_groups(setup.models)] or ["life_return"]
     return [*keys, "life_length", "occupancy", "entropy"]

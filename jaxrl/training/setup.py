@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl.config.schema import Config, IntrinsicConfig, SignalsConfig
 from jaxrl.demos.reader import DemoCache
 from jaxrl.demos.recording import Demonstrations
+from jaxrl.envs.infos import SUM
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation.players import Roles
@@ -28,6 +29,7 @@ from jaxrl.rollout.summary import named_groups
 from jaxrl.rollout.trajectory import stride_for
 from jaxrl.selfplay.league import check_self_play
 from jaxrl.selfplay.opponents import Opponents
+from jaxrl.signals import limit
 from jaxrl.signals.cloning import Cloning
 from jaxrl.signals.exploration import AUTO_STRENGTH, Exploration
 from jaxrl.signals.gail import Gail
@@ -61,7 +63,7 @@ class Setup:
     ) -> Self:
         """Raises `ConfigError` for any combination that would fail later."""
         spec = worlds.spec
-        needs_next_obs = bool(signals or set(config.signal_names) - {"cloning"})
+        needs_next_obs = bool(signals or config.limits or set(config.signal_names) - {"cloning"})
         collector = collector_for(worlds, config.ppo.rollout_length, devices, needs_next_obs)
         setup = cls(config, collector, roles or Roles(config), spec, signals)
         groups = {**config.groups, **setup.models}
@@ -113,7 +115,8 @@ class Setup:
 
     @property
     def built_in_signal_names(self) -> list[str]:
-        return ["rnd"] if self.exploration_steps else self.config.signal_names
+        limits = [limit.PREFIX + name for name in self.config.limits]
+        return [*(["rnd"] if self.exploration_steps else self.config.signal_names), *limits]
 
     @property
     def may_explore(self) -> bool:
@@ -125,6 +128,12 @@ class Setup:
         """What the best policy is chosen by."""
         return Score.of(self.config, self.learning)
 
+    @cached_property
+    def bounds(self) -> dict[str, float]:
+        """By metric. Each group that learns has to keep to the limits."""
+        prefixes = [f"{name}/" for name in named_groups(self.models) if name in self.learning] or [""]
+        return {prefix + name + SUM: bound for name, bound in self.config.limits.items() for prefix in prefixes}
+
     def variant(self, config: Config) -> Self:
         """A setup with the same models, for a config that differs only in what is not compiled."""
         other = replace(self, config=config)
@@ -134,7 +143,10 @@ class Setup:
     def players(self, weights: Mapping[str, Weights], opponents: Opponents | None = None) -> Players:
         frozen = self.learning if self.config.self_play.enabled else {}
         strides = {name: stride for name, group in self.groups.items() if (stride := stride_for(group.row_length)) > 1}
-        return Players(self.spec, self.models, weights, frozen, opponents, strides=strides)
+        # The critic of a cost reads each decision's own memory.
+        return Players(
+            self.spec, self.models, weights, frozen, opponents, strides={} if self.config.limits else strides
+        )
 
     def hypers(self, decisions: int) -> dict[str, Hyper]:
         def hyper_of(config: Config) -> Hyper:
@@ -150,7 +162,7 @@ class Setup:
         return {name: Learner.new(self.groups[name], keys[name]) for name in names}
 
     def new_episodes(self, play: PlayState | None, worlds: int) -> Episodes:
-        carry = Carry.empty(self.learning, worlds, self.spec.num_teams)
+        carry = Carry.empty(self.learning, worlds, self.spec.num_teams, self.config.limits)
         return Episodes(play, carry, EpisodeStats.zeros(self.spec, worlds))
 
     def check_teams(self, mates: Mapping[tuple[str, str], object]) -> None:
@@ -173,4 +185,5 @@ def built_in_signals(model: Model, config: Config, with_demos: Collection[str], 
         "gail": given.gail and "gail" in with_demos and Gail(model, given.gail),
         "cloning": "cloning" in with_demos and Cloning(model, config.ppo.sequence_length),
     }
-    return {name: signal for name, signal in signals.items() if signal}
+    limits = {limit.PREFIX + name: limit.Limit(model, name, bound) for name, bound in config.limits.items()}
+    return {name: signal for name, signal in signals.items() if signal} | limits

@@ -9,7 +9,10 @@ from itertools import combinations
 import jax
 import jax.numpy as jnp
 
+from jaxrl.arrays.moments import Moments
 from jaxrl.demos.recording import Demonstrations
+from jaxrl.ppo.costs import decision_costs
+from jaxrl.ppo.discounting import exponents
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import Learner
 from jaxrl.ppo.packing import pack
@@ -21,7 +24,7 @@ from jaxrl.rollout.summary import summarize
 from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.runtime import collectives
 from jaxrl.signals.protocol import Context, run_signals
-from jaxrl.signals.transitions import Experience
+from jaxrl.signals.transitions import Costs, Experience
 from jaxrl.slots.faults import Faults, Flags, Rule
 from jaxrl.training.setup import Setup
 from jaxrl.training.state import Episodes, TrainState, UpdateReport
@@ -36,8 +39,10 @@ def step(setup: Setup, state: TrainState, hypers: Hypers, feed: Feed, demos: Dem
     key, collect_key, learn_key = split_key(state.key)
     episodes, players = state.episodes, setup.players(state.weights)
     play, trajectory, faults = setup.collector.collect(episodes.play, players, collect_key, feed)
-    learners, carry, learning = learn_step(setup, state.learners, trajectory, episodes.carry, hypers, learn_key, demos)
     episode_stats, sums = accumulate(episodes.episode_stats, trajectory)
+    learners, carry, learning = learn_step(
+        setup, state.learners, trajectory, episodes.carry, hypers, learn_key, demos, sums
+    )
     state = TrainState(key, learners, Episodes(play, carry, episode_stats).finite())
     return state, _report(setup, state, trajectory, sums, learning, faults)
 
@@ -50,13 +55,18 @@ def learn_step(
     hypers: Hypers,
     key: jax.Array,
     demos: Demos = NO_DEMOS,
+    sums: EpisodeStats | None = None,
 ) -> tuple[Learners, Carry, dict[str, LearnReport]]:
-    """Groups that are not in `learners` play at random, and contribute no values to their team either."""
+    """Groups that are not in `learners` play at random, and contribute no values to their team either.
+
+    Only limits need the `sums` of the lives.
+    """
     trajectory = training_rewards(trajectory, {name: setup.groups[name] for name in learners})
     groups, signals = {name: trajectory.groups[name] for name in learners}, {}
+    costs, open_costs = _costs(trajectory, carry, hypers, sums) if sums and carry.costs else ({}, {})
     shuffle_keys, signal_keys = jax.random.split(key, (2, len(learners)))
     for (name, learner), signal_key in zip(learners.items(), signal_keys, strict=True):
-        experience = Experience(setup.spec.groups[name], groups[name], carry.open[name])
+        experience = Experience(setup.spec.groups[name], groups[name], carry.open[name], costs.get(name))
         contexts = _contexts(learner, hypers[name], demos.get(name, {}), signal_key)
         signals[name] = run_signals(setup.groups[name].signals, learner.signal_states, experience, contexts)
 
@@ -72,7 +82,21 @@ def learn_step(
             group_setup, learner, group, carry.open[name], returns, outputs, rows, hypers[name], shuffle_key
         )
         reports[name] = LearnReport.of(steps, outputs, returns)
-    return updated, next_carry, reports
+    return updated, next_carry.replace(costs=open_costs), reports
+
+
+def _costs(
+    trajectory: Trajectory, carry: Carry, hypers: Hypers, sums: EpisodeStats
+) -> tuple[dict[str, Costs], dict[str, dict[str, jax.Array]]]:
+    """By group: what its limits need, and the costs to carry into the next rollout."""
+    groups = {name: trajectory.groups[name] for name in carry.costs}
+    times, costs, carried = exponents(trajectory.replace(groups=groups), carry.open, carry.clocks)[0], {}, {}
+    for name, before in carry.costs.items():
+        spent, carried[name] = decision_costs(groups[name], carry.open[name], before, times[name], hypers[name].gamma)
+        ended = trajectory.learner_side().groups[name].outcome.counted
+        lives = {cost: Moments.of(sums.groups[name].costs[cost], ended).pooled() for cost in before}
+        costs[name] = spent._replace(life_sums=lives)
+    return costs, carried
 
 
 def _contexts(

@@ -97,7 +97,9 @@ class Trainer:
 
         fresh = jit_for_once(signal_states)(self.layout.local_part(state.key))
         fresh = self.layout.place(fresh, SHARED)
-        return state.replace(learners={name: old.replace(signals=fresh[name]) for name, old in state.learners.items()})
+        return state.replace(
+            learners={name: old.replace(signals=fresh[name] | old.signals) for name, old in state.learners.items()}
+        )
 
     def reset(self, key: jax.Array, update: int, conditions: Conditions) -> Episodes:
         """New episodes, for a run that has had `update` updates."""

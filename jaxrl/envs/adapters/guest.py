@@ -25,7 +25,7 @@ from jaxrl.envs.infos import entries_in
 from jaxrl.errors import ContractError, JaxrlError, is_from_users_code, users_code, users_traceback
 from jaxrl.slots.plain import describe_space
 
-WORLD_TRAITS = ("kind", "can_rest", "takes_turns", "may_pay_dead")
+WORLD_TRAITS = ("kind", "can_rest", "takes_turns", "may_pay_dead", "mask_path")
 BATCH_TRAITS = ("has_arrays", "vector_size", "is_resizable")
 _STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 

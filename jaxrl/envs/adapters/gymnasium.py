@@ -84,7 +84,7 @@ class GymnasiumWorld(World):
         return (AGENT,)
 
     def mask(self, obs: object, info: object) -> object:
-        if (mask := mask_in(obs, info)) is not None or self._mask_owner is None:
+        if (mask := mask_in(obs, info, self.mask_path)) is not None or self._mask_owner is None:
             return mask
         return masks() if callable(masks := self._mask_owner.action_masks) else masks
 
@@ -109,7 +109,7 @@ class StackedBatch(WorldBatch):
             obs, reward, terminated, truncated, info = result
             if not terminated:
                 shown.append(_copied(obs))
-                masks.append(None if truncated else _copied(world.mask(obs, info)))
+                masks.append(None if truncated else _copied(_blaming(index, world.mask, obs, info)))
             rewards.append(reward if isinstance(reward, float) else _copied(reward))
             died.append(bool(terminated))
             cut.append(bool(truncated))

@@ -39,11 +39,12 @@ def find_factory(
 
 @dataclass
 class Maker:
-    """Builds and wraps one world's environment. The first four fields are the config's."""
+    """Builds and wraps one world's environment. The first five fields are the config's."""
 
     id: str
     kwargs: Mapping[str, object]
     wrappers: Sequence[Any]
+    mask: str | None
     seed: int
     factory: Callable[..., object] | None = None  # or else it is found by `id`
     is_guest: bool = False  # it runs in the interpreter of `env.python`
@@ -56,7 +57,7 @@ class Maker:
 
     def __reduce__(self) -> tuple[type[Maker], tuple[object, ...]]:
         """Another process cannot import what a file defines by its name, so it runs the file."""
-        return Maker, (self.id, self.kwargs, self.wrappers, self.seed, self.factory, self.is_guest)
+        return Maker, (self.id, self.kwargs, self.wrappers, self.mask, self.seed, self.factory, self.is_guest)
 
     def for_rendering(self, made: object) -> tuple[object, Maker]:
         """Replaces `made` with an environment that draws pictures, if the factory takes a `render_mode`."""
@@ -71,14 +72,19 @@ class Maker:
     def probe(self, env: object) -> WorldBatch:
         """A batch of the environment that this has made, with the adapter that it needs."""
         if is_vector(env):
-            return vector_batch(env, self if self.id.startswith("envpool:") else None)
-        return _batch_of(adapter_for(env, self.seed), [env])
+            return self._with_masks(vector_batch(env, self if self.id.startswith("envpool:") else None))
+        return self._with_masks(_batch_of(adapter_for(env, self.seed), [env]))
 
     def build(self, adapter: type[World], worlds: Iterable[int]) -> WorldBatch:
         envs = [self(world) for world in worlds]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
             raise ConfigError(f"{self.id} returns the same environment every time. Each world needs its own.")
-        return _batch_of(adapter, envs)
+        return self._with_masks(_batch_of(adapter, envs))
+
+    def _with_masks(self, batch: WorldBatch) -> WorldBatch:
+        for world in batch.worlds:
+            world.mask_path = self.mask
+        return batch
 
     def _build(self, world: int, kwargs: Mapping[str, object]) -> object:
         factory = self.factory or self.found.get(self.id) or self.found.setdefault(self.id, find_factory(self.id))

@@ -82,7 +82,7 @@ class _AgentsWorld(World):
         return () if (agents := getattr(self.env, "possible_agents", None)) is None else agents
 
     def _view(self, agent: Agent, obs: object, info: object) -> tuple[object, object]:
-        mask = mask_in(obs, info)
+        mask = mask_in(obs, info, self.mask_path)
         if mask is None and callable(self._action_masks):
             mask = self._action_masks(agent) if self._masks_take_agent else self._action_masks()
             # Copied, because the next agent's may be built in the same array.

@@ -13,7 +13,7 @@ from jaxrl.envs.adapters.gymnasium import AGENT, STEP, stacked
 from jaxrl.envs.adapters.world import Agent, ArrayReport, TickReport, World, WorldBatch, close_env, unpack
 from jaxrl.envs.infos import columns_in
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
-from jaxrl.slots.plain import MASK_KEY, is_a
+from jaxrl.slots.plain import MASK_KEY, is_a, mask_in
 
 _SEEDS = 2**24  # simulators in C add to a seed, and multiply it
 
@@ -107,6 +107,9 @@ class _VectorBatch(WorldBatch):
         return ArrayReport(obs, mask, reward, terminated, truncated, np.ones_like(ended), entries, final=final)
 
     def _mask(self, obs: object, info: Any) -> Any:
+        if path := self.worlds[0].mask_path:
+            is_list = isinstance(info, list) and path.startswith("info.")
+            return [mask_in(obs, one, path) for one in info] if is_list else _without_flags(mask_in(obs, info, path))
         if isinstance(obs, dict) and MASK_KEY in obs:
             return obs[MASK_KEY]
         mask = _entry(info, MASK_KEY)
@@ -115,7 +118,14 @@ class _VectorBatch(WorldBatch):
         given = info.get(f"_{MASK_KEY}") if isinstance(info, dict) else None
         if given is not None and not given.all():
             return [_row(mask, index) if is_given else None for index, is_given in enumerate(given)]
-        return list(mask) if getattr(mask, "dtype", None) == np.dtype(object) else mask
+        return _without_flags(mask)
+
+
+def _without_flags(mask: Any) -> Any:
+    """An info has `_KEY` beside each key, and keeps what it cannot stack in an array of objects."""
+    if isinstance(mask, dict):
+        return {key: _without_flags(part) for key, part in mask.items() if str(key)[0] != "_"}
+    return list(mask) if getattr(mask, "dtype", None) == np.dtype(object) else mask
 
 
 def _worlds_have_masks(env: Any) -> bool:

@@ -57,6 +57,7 @@ class World(ABC):
     kind: str  # the kind of environment, as `jaxrl check` prints it
     can_rest = True  # it can pause between episodes while the other worlds go on
     takes_turns = False
+    mask_path: str | None = None  # env.mask
     may_pay_dead = False  # its rewards can name an agent that has died
 
     def __init__(self, env: Any) -> None:

@@ -1,5 +1,6 @@
 """Worlds of one agent each, written into the exchange as whole arrays, with no Python for each agent."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,8 +17,9 @@ from jaxrl.envs.host.extras import NO_DURATION, ParamsSender
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.precision import PrecisionCheck
 from jaxrl.envs.host.runner import Runner, TableRunner
+from jaxrl.envs.host.sums import BAD_COST, MAX_SUMMED
 from jaxrl.envs.host.table import Host, where
-from jaxrl.envs.infos import LastInfo
+from jaxrl.envs.infos import LastInfo, finite_numbers
 from jaxrl.envs.naming import group_of, team_of
 from jaxrl.envs.worlds import rest_after
 from jaxrl.errors import ContractError, suggest, users_code
@@ -48,6 +50,8 @@ class ArrayRunner(Runner):
         self._precision = PrecisionCheck(host.warn, is_sampling=shares[0].start == 0)
         # By lane: the ticks of each world's episode, those of the one before, and those until the next begins.
         self._ticks, self._previous, self._rest = ([np.zeros(len(share), int) for share in shares] for _ in range(3))
+        self._sums = [defaultdict[str, np.ndarray](partial(np.zeros, len(share))) for share in shares]
+        self._steps = defaultdict[tuple[int, int], list[dict[str, float]]](list)  # by lane and row, in an evaluation
         self._has_masks = False
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
@@ -85,6 +89,8 @@ class ArrayRunner(Runner):
 
     def _start(self, lane: int, seeds: Iterable[int | None], are_cases: bool) -> None:
         assert not are_cases
+        self._sums[lane].clear()
+        self._steps.clear()
         self._rest[lane][:], everyone = 0, np.arange(len(self._rest[lane]))
         for rows, seed in zip([everyone] if self._batch.vector_size else everyone[:, None], seeds, strict=False):
             assert seed is not None
@@ -140,7 +146,9 @@ class ArrayRunner(Runner):
             self._write_obs(lane, np.array(report.final[0]), report.final[1], are_final=True)
         self._show(lane, rows if report.shown is None else rows[report.shown], report.obs, report.mask)
         self._copy_finals(lane, cut & ~has_own_final)
-        if (ended := died | cut).any():
+        ended = died | cut
+        self._add_infos(lane, acted, ~ended | timed_out, entries)
+        if ended.any():
             self._end(lane, ended, cut, timed_out, entries)
         if self._batch.vector_size:
             self._begin_lives(lane, np.flatnonzero(ready & (ended | ~acted)))
@@ -181,11 +189,7 @@ class ArrayRunner(Runner):
             finals = {name: part[cut] for name, part in self._finals[lane].items()}
             for message, flags in violations(self._group, finals, "the final "):
                 raise ContractError(self._where(lane, self._name, np.flatnonzero(cut)[flags.argmax()], 0) + message)
-        for row in rows.tolist() if entries or self._config.is_only_played else ():
-            numbers = {name: float(column[row]) for name, column in entries.items() if not np.isnan(column[row])}
-            self._host.note(
-                LastInfo(numbers, self._shares[lane][row], self._name, 0, self._team, AGENT, bool(cut[row]))
-            )
+        self._note_lives(lane, rows, cut, entries)
         if self._config.ppo.stagger and not self._batch.vector_size:
             lengths, previous, worlds = (
                 self._ticks[lane][rows],
@@ -194,6 +198,33 @@ class ArrayRunner(Runner):
             )
             after = rest_after(lengths, previous, worlds, self._config.ppo.rollout_length, np)
             self._rest[lane][rows], self._previous[lane][rows] = after
+
+    def _add_infos(self, lane: int, acted: np.ndarray, goes_on: np.ndarray, entries: Mapping[str, np.ndarray]) -> None:
+        """As `LifeInfos.add` does for a slot table."""
+        sums, summed, costs = self._sums[lane], self._host.summed, self._outcomes[lane].costs
+        for name, column in entries.items():
+            is_given = np.isfinite(column)
+            if name in costs:
+                for row in np.flatnonzero(np.abs(column) > LARGEST_REWARD).tolist():
+                    raise ContractError(self._where(lane, self._name, row, 0) + BAD_COST.format(name=name))
+                np.copyto(costs[name], column, where=is_given)
+            if name not in summed and len(summed) < MAX_SUMMED and (is_given & (goes_on | (name in costs))).any():
+                summed[name] = None
+            if name in summed:
+                np.add(sums[name], column, out=sums[name], where=is_given)
+        for row in np.flatnonzero(acted).tolist() if self._config.is_only_played else ():
+            self._steps[lane, row].append(finite_numbers({name: float(entries[name][row]) for name in entries}))
+
+    def _note_lives(self, lane: int, rows: Rows, cut: np.ndarray, entries: Mapping[str, np.ndarray]) -> None:
+        sums = self._sums[lane]
+        is_wanted = entries or self._host.summed or self._config.limits or self._config.is_only_played
+        for row in rows.tolist() if is_wanted else ():
+            numbers = finite_numbers({name: column.item(row) for name, column in entries.items()})
+            life = LastInfo(numbers, self._shares[lane][row], self._name, 0, self._team, AGENT, cut.item(row))
+            totals = {name: column.item(row) for name, column in sums.items()}
+            self._host.note(life._replace(sums=totals, steps=self._steps.pop((lane, row), ())))
+        for column in sums.values():
+            column[rows] = 0
 
     def _copy_finals(self, lane: int, flags: np.ndarray) -> None:
         for name, last in self._views[lane].obs.items() if flags.any() else ():

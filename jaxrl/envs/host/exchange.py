@@ -64,7 +64,8 @@ def _types(spec: WorldSpec, worlds: int) -> Exchange:
 
     def outcome(group: GroupSpec) -> Outcome:
         flag = array(bool, group.capacity)
-        return Outcome(array(np.float64, group.capacity), flag, flag, flag)
+        costs = dict.fromkeys(spec.costs, array(np.float32, group.capacity))
+        return Outcome(array(np.float64, group.capacity), flag, flag, flag, costs)
 
     def action(group: GroupSpec) -> object:
         return group.actions.for_each_part(lambda shape, dtype: array(dtype, group.capacity, *shape))

@@ -12,7 +12,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import jaxrl
 from jaxrl.envs.adapters import wire
 from jaxrl.envs.adapters.world import Agent, ArrayReport, TickReport, World, WorldBatch
 from jaxrl.errors import ConfigError, EnvKeyError, JaxrlError, with_remote_traceback
@@ -69,7 +68,10 @@ class GuestBatch(WorldBatch):
         self._python, self._is_waiting = python, False
         # The accelerator is the trainer's, and a notebook's way of showing plots is not installed there.
         variables = {name: value for name, value in os.environ.items() if not value.startswith("module://")}
-        command, pipe = [find_interpreter(python), "-c", _BOOTSTRAP, jaxrl.__file__], subprocess.PIPE
+        command, pipe = (
+            [find_interpreter(python), "-c", _BOOTSTRAP, str(Path(__file__).parents[2] / "__init__.py")],
+            subprocess.PIPE,
+        )
         try:
             self._process: Any = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, env=variables | {"JAX_PLATFORMS": "cpu"}

@@ -15,6 +15,7 @@ from jaxrl.envs.naming import check_patterns, group_agents, group_of, team_of
 from jaxrl.errors import ConfigError, ContractError
 from jaxrl.runtime import cluster
 from jaxrl.slots.plain import MASK_KEY, build_space, describe_space, is_a
+from jaxrl.slots.spaces import without_part
 from jaxrl.slots.spec import GroupSpec, Spaces, WorldSpec
 
 _MAX_GROUPS = 32  # each has its own network, and each new one recompiles the update
@@ -41,7 +42,7 @@ def usable_spaces(world: World, agent: Agent) -> Spaces:
     for name, space in (("observation_space", observation), ("action_space", action)):
         if not isinstance(space, gymnasium.Space):
             raise ContractError(f"{name} of {agent!r} must be a gymnasium space, not a {type(space).__name__}.")
-    return without_mask_and_text(observation), action
+    return without_mask_and_text(without_part(observation, world.mask_path)), action
 
 
 def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> WorldSpec:
@@ -67,7 +68,12 @@ def first_spec(probe: World, config: Config, known: Mapping[str, Spaces]) -> Wor
         specs[name] = GroupSpec(name, min(slots, limit or slots), *pair)
         if config.for_group(name).network.critic == "world_state":
             specs[name] = replace(specs[name], world_state_size=len(world_state(probe)))
-    return WorldSpec(_check_group_count(specs), max(1, len(config.env.teams)), takes_turns=probe.takes_turns)
+    return WorldSpec(
+        _check_group_count(specs),
+        max(1, len(config.env.teams)),
+        takes_turns=probe.takes_turns,
+        costs=tuple(config.limits),
+    )
 
 
 def with_room(spec: WorldSpec, needs: Iterable[Need], config: Config) -> WorldSpec:

@@ -16,6 +16,7 @@ from jaxrl.envs.host.extras import ParamsSender, read_duration, world_state
 from jaxrl.envs.host.late_pay import DeadAgents, Ended
 from jaxrl.envs.host.layout import Need, spaces_by_group, usable_spaces
 from jaxrl.envs.host.precision import PrecisionCheck
+from jaxrl.envs.host.sums import LifeInfos
 from jaxrl.envs.infos import LastInfo, numbers_in
 from jaxrl.envs.naming import agent_text, group_of, pattern_group, team_of
 from jaxrl.envs.worlds import rest_after
@@ -45,6 +46,7 @@ class Host(Protocol):
     """What a table needs from the process that it runs in."""
 
     spec: WorldSpec
+    summed: dict[str, None]  # the names in infos that are summed over lives, in order
 
     def make_room(self, need: Need, /) -> None:
         """Return once `spec` has grown and every table is bound to the new exchange."""
@@ -80,6 +82,7 @@ class SlotTable:
         self._slotless: dict[Agent, str] = {}  # the groups of this episode's latest ended or stray ids
         self._groups: dict[str, SlotAllocator] = {}
         self._group_cache: dict[Hashable, tuple[str, Spaces]] = {}
+        self._infos = LifeInfos(host.summed, config, world.takes_turns)
         self._precision = PrecisionCheck(host.warn, is_sampling=index == 0)
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
@@ -97,6 +100,7 @@ class SlotTable:
             slots.release(slot)
         self.living, self._dead.by_id, self._acting, self.rest = {}, {}, [], _FOREVER
         self._ticks_in_all = 0
+        self._infos.clear()
 
     def reset(self, seed: int | None) -> None:
         self.ticks, self.rest, self._results = 0, 0, {}
@@ -113,6 +117,7 @@ class SlotTable:
         for agent in report.unlisted:
             self.warn(agent, _UNLISTED)
         unclaimed = self._write_rewards(report)
+        self.located(None, self._infos.add, report, self.living, self._acting)
         for team, reward in report.team_rewards.items():
             self._outcome.team_reward[self.index, team] += reward
         for agent, result in report.results.items():
@@ -283,9 +288,9 @@ class SlotTable:
     def _end(self, agent: Agent, report: TickReport, is_cut: bool = False) -> None:
         """A truncated life is closed at once, since its bootstrapped value stands for all that it could still earn."""
         slots, slot, team = place = self.living.pop(agent)
-        slots.presence.alive[slot], numbers = False, numbers_in(report.infos.get(agent))
-        info = LastInfo(numbers, self.index, slots.group.name, slot, team, agent_text(agent), is_cut)
-        self._dead.by_id[agent] = Ended(place, info)
+        slots.presence.alive[slot] = False
+        blank = LastInfo({}, self.index, slots.group.name, slot, team, agent_text(agent), is_cut)
+        self._dead.by_id[agent] = Ended(place, self._infos.last(agent, report, blank))
         if is_cut:
             self._close(agent)
 
@@ -301,7 +306,7 @@ class SlotTable:
         place, info = self._dead.by_id[agent]
         if info is not None:
             self._dead.by_id[agent], place.slots.outcome.counted[place.slot] = Ended(place, None), True
-            if info.numbers or self._config.is_only_played:
+            if info.numbers or self._host.summed or self._config.limits or self._config.is_only_played:
                 self._host.note(info)
 
     def _close(self, agent: Agent) -> None:

@@ -84,6 +84,7 @@ class _Worker:
         self._connection, self._num_worlds = connection, num_worlds
         self._deferred: deque[tuple[Any, ...]] = deque()
         self._warned: set[str] = set()
+        self.summed: dict[str, None] = {}
 
     def serve(self, shares: list[range], recipe: Recipe, registrations: list[Registration]) -> None:
         from jaxrl.envs.host.arrays import runner_for
@@ -123,7 +124,7 @@ class _Worker:
             self._send("warn", message, where)
 
     def note(self, info: LastInfo) -> None:
-        self._send("info", info)
+        self._connection.send_bytes(pickle.dumps(("info", info)))
 
     def report(self, error: Exception) -> None:
         pickled = b""

@@ -47,7 +47,8 @@ class HostWorlds(Worlds, ABC):
         self._lessons: list[int] = ParamTable(config.env.params).last.tolist()
         self._restarts: list[float] = []
         self._warned: set[str] = set()
-        self.infos = InfoLog(self.warn)
+        self.summed: dict[str, None] = {}
+        self.infos = InfoLog(self.warn, config.limits)
         self.stat_names = self.infos.names
 
     @property

@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,7 @@ from flax import struct
 from jaxrl.arrays.packed import chunk_size, map_flagged, where_slots
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import error_at
+from jaxrl.envs.infos import SUM
 from jaxrl.envs.naming import check_group_names
 from jaxrl.envs.params import ParamTable, WatchedParams
 from jaxrl.envs.worlds import Worlds, rest_after
@@ -25,8 +27,9 @@ from jaxrl.slots.contract import SlotEnv, TimeStep
 from jaxrl.slots.events import Tick, View
 from jaxrl.slots.faults import Flags, outcome_flags, view_flags
 from jaxrl.slots.lifecycle import advance, first_views, share_rewards
-from jaxrl.slots.reading import read_timestep
-from jaxrl.slots.spaces import parts_of
+from jaxrl.slots.plain import mask_in
+from jaxrl.slots.reading import WorldStep, read_timestep
+from jaxrl.slots.spaces import parts_of, without_part
 from jaxrl.slots.spec import SOLE_GROUP, GroupSpec, WorldSpec
 
 if TYPE_CHECKING:
@@ -56,7 +59,7 @@ class JaxWorlds(Worlds):
         self.env, self.kind = env, kind
         self.configure(config)
         self._by_group = isinstance(getattr(env, "capacity", None), Mapping)
-        self._params = ParamTable(config.env.params)
+        self._params, self._limits = ParamTable(config.env.params), tuple(config.limits)
         asked: set[str] = set()
         # Under `jit`, each of the user's functions is traced once however often it is used.
         self._env_reset = jax.jit(lambda key, params: _call(env, "reset", key, WatchedParams(params, asked)))
@@ -69,7 +72,8 @@ class JaxWorlds(Worlds):
         first, _ = jax.eval_shape(self._reset_one, key, self._params.last)
         step, (_, tick, _, _) = jax.make_jaxpr(self._step_one, return_shape=True)(key, first, self._action_types())
         self.is_parallel = not _calls_python(step.jaxpr)
-        self.stat_names = tuple(tick.world.stats)
+        self.spec = replace(self.spec, costs=tuple(next(iter(tick.outcomes.values())).costs))
+        self.stat_names = (*tick.world.stats, *(name + SUM for name in self.spec.costs))
 
     def configure(self, config: Config) -> None:
         self.settings, self._ppo, self.count = config.env, config.ppo, config.env.num_envs
@@ -135,7 +139,7 @@ class JaxWorlds(Worlds):
     def _reset_one(self, key: jax.Array, lessons: chex.Array) -> tuple[WorldsState, Flags]:
         draws = _draw_params(key, len(lessons))
         env_state, timestep = self._env_reset(key, self._param_values(lessons, draws))
-        step = read_timestep(timestep, self.spec, self._by_group)
+        step = self._read(timestep)
         views = first_views(step, self.spec)
         zero = jnp.zeros((), jnp.int32)
         state = WorldsState(_cast(env_state, self.state_types), zero, zero, views, lessons, draws)
@@ -146,7 +150,8 @@ class JaxWorlds(Worlds):
     ) -> tuple[WorldsState, Tick, Flags, Flags]:
         params = self._param_values(state.lessons, state.draws)
         env_state, timestep = self._env_step(params, key, state.env, self._for_env(actions))
-        step = read_timestep(timestep, self.spec, self._by_group)
+        step = self._read(timestep)
+        step = self._with_limited_costs(step)
         if name := self.settings.duration:
             if name not in step.stats:
                 raise ConfigError(
@@ -165,6 +170,26 @@ class JaxWorlds(Worlds):
             tick = share_rewards(before, tick)
         state = state.replace(env=_cast(env_state, self.state_types), ticks=ticks, views=tick.views)
         return state, tick, outcome_faults, view_faults
+
+    def _read(self, timestep: TimeStep) -> WorldStep:
+        if path := self.settings.mask:
+            obs = timestep.obs
+            masks = {name: mask_in(obs[name], path=path) for name in obs} if self._by_group else mask_in(obs, path=path)
+            timestep = timestep.replace(action_mask=masks)
+        return read_timestep(timestep, self.spec, self._by_group)
+
+    def _with_limited_costs(self, step: WorldStep) -> WorldStep:
+        """A limit may also name one of the world's `stats`, which then counts for every agent."""
+        for name in self._limits:
+            if name not in (*step.costs, *step.stats):
+                raise ConfigError(
+                    f"limits has '{name}', which is not among the world's TimeStep.costs, stats or infos. "
+                    + (suggest(name, known) if (known := [*step.costs, *step.stats]) else "It has none.")
+                )
+        shared = {name: step.stats[name] for name in self._limits if name not in step.costs}
+        return step.replace(
+            costs=step.costs | {name: dict.fromkeys(step.groups, cost) for name, cost in shared.items()}
+        )
 
     def _param_values(self, lessons: jax.Array, draws: jax.Array) -> dict[str, jax.Array]:
         values = self._params.values(lessons, draws[0], draws[1], jnp)
@@ -288,7 +313,7 @@ def _declared_spec(env: SlotEnv, config: Config, world_state: Callable[[], chex.
         groups[name] = GroupSpec(
             name,
             _count(slots, f"Group '{name}': capacity"),
-            _space(env, "observation_space", name),
+            without_part(_space(env, "observation_space", name), config.env.mask),
             _space(env, "action_space", name),
             _world_state_size(world_state()) if reads_world_state else 0,
         )

@@ -32,6 +32,7 @@ _NOT_FOR_UNITY = {
     "kwargs": "Pass a build its arguments as unity.args.",
     "workers": "Each build is a process, and env.num_envs is their number.",
     "python": "A build needs no interpreter.",
+    "mask": "Use WriteDiscreteActionMask.",
     "teams": "Set each agent's Team Id in its Behavior Parameters.",
     "shared_reward": "Register the agents in a SimpleMultiAgentGroup, and use AddGroupReward.",
 }
@@ -214,6 +215,8 @@ def _check_config(config: Config) -> None:
     for key, advice in _NOT_FOR_UNITY.items():
         if getattr(config.env, key):
             raise error_at(config, ("env", key), f"env.{key} is not for Unity. {advice}")
+    if config.limits:
+        raise error_at(config, ("limits",), "a Unity scene sends no costs for each agent, so it cannot take limits.")
     if config.env.id.lower() == EDITOR and config.env.num_envs > 1:
         raise error_at(config, ("env", "num_envs"), "there is only one Editor. For more scenes, make a build.")
     for name, lessons in config.env.params.items():

@@ -20,6 +20,7 @@ from jaxrl.policy.layers import NORM_EPSILON
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
 from jaxrl.policy.memory.linear import MinGRU, Traces
 from jaxrl.policy.model import Model, Weights
+from jaxrl.policy.pointers import ABSENT, WIDTH, Pointers
 from jaxrl.policy.users import UsersEncoder, UsersMemory
 from jaxrl.slots.spaces import shape_of, size_of
 
@@ -104,11 +105,11 @@ def actor(
 ) -> tuple[str, str]:
     """The logits followed by the means, and the new memory. `pictures` are the parts that come as a Conv takes them."""
     network = model.network(weights)
-    encoder, cell, features = network.tower.encoder, network.tower.cell, []
+    encoder, cell, features, prepared = network.tower.encoder, network.tower.cell, [], {}
     for (name, _), module in zip(encoder.ranks, encoder.parts, strict=True):
         part = model.inputs[name]
         x = _as_picture(g, obs[name], part) if part.form == CNN and name not in pictures else obs[name]
-        x = _prepare(g, x, part, weights.obs_moments.get(name))
+        x = prepared[name] = _prepare(g, x, part, weights.obs_moments.get(name))
         if isinstance(module, UsersEncoder):
             x = users.encode(g.op("Transpose", x, perm=[0, 2, 3, 1]) if part.form == CNN else x, part, module)
         else:
@@ -124,7 +125,10 @@ def actor(
         else:
             memory, output = _MEMORIES[type(cell)](g, cell, x, memory)
         x = _add_uneven(g, x, encoder.size, output, cell.width) if encoder.layers else output
-    return g.dense(g.op("Relu", g.dense(x, network.actor.hidden)), network.actor.output), memory
+    outputs = g.dense(g.op("Relu", g.dense(x, network.actor.hidden)), network.actor.output)
+    if network.pointers:
+        outputs = _pointers(g, network.pointers, prepared, x, outputs, network.actor.output.out_features)
+    return outputs, memory
 
 
 def mask_scores(g: Graph, scores: str, allowed: str) -> str:
@@ -237,6 +241,34 @@ def _attention(g: Graph, entities: str, features: int, module: encoders.Attentio
     pooled = g.op("ReduceSum", g.op("Mul", g.reshape(weights, 0, 0, module.HEADS, 1), values), axes=[1])
     count = g.op("ReduceSum", present, axes=[1], keepdims=0)
     return g.join([g.reshape(pooled, -1, module.size - 1), g.op("Log", g.op("Add", count, 1.0))])
+
+
+def _pointers(g: Graph, module: Pointers, obs: Mapping[str, str], features: str, outputs: str, width: int) -> str:
+    def first(values: str, count: int) -> str:
+        return g.columns(g.op("Pad", values, pads=[0, 0, 0, count]), 0, count)
+
+    layers = dict(zip(module.lists, module.embed, strict=True))
+    keys = {name: g.op("Relu", g.dense(obs[name], embed)) for name, embed in layers.items()}
+    hidden, pieces, done = g.op("Relu", g.dense(features, module.hidden)), [], 0
+    for pointer, layer in zip(module.plan, module.output, strict=True):
+        both, flag = g.dense(hidden, layer), layers[pointer.entities].in_features - 1
+        query = g.reshape(g.op("Div", g.columns(both, 0, WIDTH), WIDTH**0.5), -1, 1, WIDTH)
+        scores = g.op("ReduceSum", g.op("Mul", keys[pointer.entities], query), axes=[2], keepdims=0)
+        present = g.op("ReduceSum", g.columns(obs[pointer.entities], flag, flag + 1, axis=2), axes=[2], keepdims=0)
+        scores, present = first(scores, pointer.rows), first(present, pointer.rows)
+        ordinary = g.columns(outputs, pointer.start, pointer.start + pointer.rows)
+        if module.is_guessed:
+            by_position = g.columns(both, WIDTH, WIDTH + pointer.rows)
+            count = g.op("Max", g.op("ReduceSum", present, axes=[1]), 1.0)
+            mean = g.op("Div", g.op("ReduceSum", g.op("Mul", by_position, present), axes=[1]), count)
+            scores = g.op("Add", scores, g.op("Sub", by_position, mean))
+        else:
+            kept = module.may_be_ordinary(pointer).astype(np.float32)
+            ordinary = g.affine(ordinary, kept, (1 - kept) * ABSENT)
+        pieces += [g.columns(outputs, done, pointer.start)] if pointer.start > done else []
+        pieces.append(_blend(g, present, scores, ordinary))
+        done = pointer.start + pointer.rows
+    return g.join([*pieces, g.columns(outputs, done, width)] if done < width else pieces)
 
 
 def _lstm(g: Graph, cell: Gated, x: str, memory: str) -> tuple[str, str]:

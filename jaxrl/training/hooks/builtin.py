@@ -19,6 +19,7 @@ from jaxrl.runtime.interrupts import interruptible
 from jaxrl.training.best import MAIN_METRICS, Best, is_stat
 from jaxrl.training.hooks.base import Callback, CallbackHook, Hook, UserHook
 from jaxrl.training.hooks.diagnosis import Diagnosis, Health
+from jaxrl.training.hooks.limits import Limits
 from jaxrl.training.hooks.logs import open_logs
 from jaxrl.training.run import ActiveRun
 
@@ -40,7 +41,7 @@ def open_hooks(
     run: ActiveRun, users: Sequence[Hook], callback: Callback | None, extra: Sequence[Hook]
 ) -> Iterator[list[Hook]]:
     """In the order in which they run. Of several processes, only the first logs, warns and calls the user's code."""
-    hooks: list[Hook] = [SelfPlay(), WorldStats(run), Evaluation(run), BestPolicy(), Lessons(), *extra]
+    hooks: list[Hook] = [SelfPlay(), WorldStats(run), Evaluation(run), BestPolicy(), Limits(), Lessons(), *extra]
     with ExitStack() as stack:
         if cluster.is_leader():
             hooks += [*map(UserHook, users), stack.enter_context(open_logs(run))]
@@ -99,7 +100,8 @@ class Evaluation(Hook):
             value = score.value(metrics) if score.keys[1:] else look_up(scores, name)
             if value is None:
                 warn(f"An evaluation has no '{name}' for checkpoint.best_by. {suggest(name, scores)}")
-            run.best.consider_evaluated(value, metrics["update"], weights)
+            is_over = any((scores.get(key) or 0) > bound for key, bound in trainer.setup.bounds.items())
+            run.best.consider_evaluated(None if is_over else value, metrics["update"], weights)
         return _is_out_of_patience(run)
 
 
@@ -115,7 +117,10 @@ class BestPolicy(Hook):
         score = run.trainer.setup.score
         run.best.metric = score.name  # a learning group may have appeared, which earned nothing before
         count, span = finished_count(score.keys[0], metrics, run.totals_before), life_span(metrics, run.totals_before)
-        run.best.consider(metrics | {score.name: score.value(metrics)}, run.latest.played, count, span)
+        bounds = run.trainer.setup.bounds
+        counts = {key: finished_count(key, metrics, run.totals_before) for key in bounds}
+        is_allowed = run.best.is_within(bounds, metrics, counts)
+        run.best.consider(metrics | {score.name: score.value(metrics)}, run.latest.played, count, span, is_allowed)
 
 
 class Lessons(Hook):
