@@ -1,6 +1,5 @@
 """Branches of the action that choose a row of a list of entities (Vinyals et al., 2015, "Pointer networks")."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ from jaxrl.slots.spaces import choices_of, shape_of
 from jaxrl.slots.spec import GroupSpec
 
 WIDTH = 64  # of an entity's key, and of a branch's query
+SCALE = 1 / 3  # of their product
 # The logit of an absent entity. It is never drawn beside another choice, and is above those that a mask forbids.
 ABSENT = -1e4
 _MAX_EXTRA = 8  # entries that a branch may have beyond a list's rows, and still fit it
@@ -108,7 +108,7 @@ class Pointers(nnx.Module):
         hidden, pieces, done = jax.nn.relu(self.hidden(features)), [], 0
         for pointer, layer in zip(self.plan, self.output, strict=True):
             query, by_position = jnp.split(layer(hidden), [WIDTH], axis=-1)
-            scores = (keys[pointer.entities] * query[..., None, :]).sum(-1) / math.sqrt(WIDTH)
+            scores = (keys[pointer.entities] * query[..., None, :]).sum(-1) * SCALE
             scores, present = (_first(part, pointer.rows) for part in (scores, obs[pointer.entities][..., -1]))
             ordinary = outputs[..., pointer.start : pointer.start + pointer.rows]
             if self.is_guessed:

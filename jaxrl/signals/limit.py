@@ -18,9 +18,8 @@ from jaxrl.slots.spaces import split
 PREFIX = "limit_"  # of the signal's name, before the cost's
 MAX_MULTIPLIER = 100.0
 _MIN_MULTIPLIER, _FIRST_MULTIPLIER = 0.01, 0.3
-import os
-
-_PROPORTIONAL, _INTEGRAL, _MEMORY = map(float, os.environ.get("PID", "2,0.2,0.5").split(","))
+_PROPORTIONAL, _INTEGRAL = 3.0, 0.15  # gains, from the relative excess to the multiplier's logarithm
+_FORGETTING = 0.3  # of the earlier lives, in an update in which all lives end
 _MIN_UNIT = 0.1  # standard deviations of a life's cost, in which the excess over a bound near 0 is measured
 
 
@@ -66,7 +65,7 @@ class Limit(LearningSignal[LimitState]):
         ended = costs.life_sums[self._name]
         lifetimes = jnp.minimum(ended.count / jnp.maximum(experience.population, 1), 1)
         lives = (
-            state["lives"].replace(count=state["lives"].count * (1 - (1 - _MEMORY) * jnp.sqrt(lifetimes))).merge(ended)
+            state["lives"].replace(count=state["lives"].count * (1 - _FORGETTING * jnp.sqrt(lifetimes))).merge(ended)
         )
         unit = jnp.maximum(abs(self._bound), _MIN_UNIT * jnp.sqrt(lives.variance))
         excess = jnp.where(lives.count > 0, jnp.clip((lives.mean - self._bound) / (unit + 1e-30), -1, 1), 0)

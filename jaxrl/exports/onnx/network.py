@@ -20,7 +20,7 @@ from jaxrl.policy.layers import NORM_EPSILON
 from jaxrl.policy.memory.gated import GRU, LSTM, Gated
 from jaxrl.policy.memory.linear import MinGRU, Traces
 from jaxrl.policy.model import Model, Weights
-from jaxrl.policy.pointers import ABSENT, WIDTH, Pointers
+from jaxrl.policy.pointers import ABSENT, SCALE, WIDTH, Pointers
 from jaxrl.policy.users import UsersEncoder, UsersMemory
 from jaxrl.slots.spaces import shape_of, size_of
 
@@ -252,7 +252,7 @@ def _pointers(g: Graph, module: Pointers, obs: Mapping[str, str], features: str,
     hidden, pieces, done = g.op("Relu", g.dense(features, module.hidden)), [], 0
     for pointer, layer in zip(module.plan, module.output, strict=True):
         both, flag = g.dense(hidden, layer), layers[pointer.entities].in_features - 1
-        query = g.reshape(g.op("Div", g.columns(both, 0, WIDTH), WIDTH**0.5), -1, 1, WIDTH)
+        query = g.reshape(g.op("Mul", g.columns(both, 0, WIDTH), SCALE), -1, 1, WIDTH)
         scores = g.op("ReduceSum", g.op("Mul", keys[pointer.entities], query), axes=[2], keepdims=0)
         present = g.op("ReduceSum", g.columns(obs[pointer.entities], flag, flag + 1, axis=2), axes=[2], keepdims=0)
         scores, present = first(scores, pointer.rows), first(present, pointer.rows)

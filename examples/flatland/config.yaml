@@ -1,0 +1,3 @@
+env:
+  id: trains.py:Trains
+total_steps: 300k

@@ -1,0 +1,9 @@
+"""A simple rule for `day.py`."""
+
+import numpy as np
+
+
+def by_thresholds(obs: np.ndarray) -> int:
+    """No insulin if the reading will soon be under 100 mg/dL, twice the basal rate over 180, and else the basal rate."""
+    expected = obs[0] + obs[1]
+    return 0 if expected < 100 else 3 if expected > 180 else 2
