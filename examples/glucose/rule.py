@@ -4,6 +4,6 @@ import numpy as np
 
 
 def by_thresholds(obs: np.ndarray) -> int:
-    """No insulin if the reading will soon be under 100 mg/dL, twice the basal rate over 180, and else the basal rate."""
+    """The basal rate, but none if the reading will soon be under 100 mg/dL, and twice that over 180."""
     expected = obs[0] + obs[1]
     return 0 if expected < 100 else 3 if expected > 180 else 2

@@ -10,7 +10,7 @@ ROOM, TICKS = 32, 20
 
 
 class Hunt(jaxrl.SlotEnv):
-    """Up to `most` prey appear on each tick, each with a worth and a distance. A shot pays the worth, less the distance.
+    """Up to `most` prey appear on each tick. A shot pays its prey's worth, less its distance.
 
     The last action holds fire. The reward is 1 less what the best choice would have added, so a life earns at most 20.
     """

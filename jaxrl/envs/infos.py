@@ -155,7 +155,7 @@ class InfoLog:
         """Under self-play, only the lives on each world's side count, as in all other metrics."""
         if not self._pending:
             return
-        due = sorted((info for info in self._pending if info.world in worlds), key=lambda info: info[1:])
+        due = sorted((info for info in self._pending if info.world in worlds), key=lambda info: info[1:4])
         self._pending = [info for info in self._pending if info.world not in worlds]
         for info in due:
             if sides is None or not info.group or info.team == sides[info.world]:

@@ -26,8 +26,12 @@ class Tables:
     def best(self, bound=1e9, objective=None):
         """The best return of any policy whose mean cost is within `bound`, and that cost."""
         onward = (self.moves * (1 - self.death[..., None])).reshape(-1, STATES).T
-        flow = np.kron(np.eye(DECISIONS), np.kron(np.eye(STATES), np.ones(ACTIONS))) - np.kron(np.eye(DECISIONS, k=-1), onward)
-        gain, cost = (np.tile(table.ravel(), DECISIONS) for table in (self.reward if objective is None else objective, self.cost))
+        flow = np.kron(np.eye(DECISIONS), np.kron(np.eye(STATES), np.ones(ACTIONS))) - np.kron(
+            np.eye(DECISIONS, k=-1), onward
+        )
+        gain, cost = (
+            np.tile(table.ravel(), DECISIONS) for table in (self.reward if objective is None else objective, self.cost)
+        )
         visits = linprog(-gain, [cost], [bound], flow, np.eye(len(flow))[0]).x
         return gain @ visits, cost @ visits
 

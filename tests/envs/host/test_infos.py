@@ -1,11 +1,14 @@
 """Statistics from the infos of Python environments."""
 
+import csv
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.envs.infos import LastInfo, by_name, numbers_in
+from jaxrl.envs.infos import LastInfo, by_name, numbers_in, with_sums
 from tests.support.host import Four, Replay, Scored, drive, started
 from tests.support.runs import SMALL
 
@@ -14,7 +17,7 @@ def filed(env, ticks, **settings):
     with started(env, **settings) as worlds:
         drive(worlds, ticks)
         worlds.infos.file(0, range(worlds.count), None)
-        return by_name(worlds.last_infos(), worlds.spec.groups.keys() - {"agent"})
+        return by_name(with_sums(worlds.last_infos()), worlds.spec.groups.keys() - {"agent"})
 
 
 def test_numbers_are_kept_and_all_else_is_skipped():
@@ -32,7 +35,13 @@ def test_each_life_gives_its_last_info_and_the_episode_its_own():
     )
     found = filed(env, 2, groups={"red": {"agents": "red_*"}, "blue": {"agents": "blue_*"}})
     apart = {"ended_kills": [1], "cut_kills": [3], "red/ended_kills": [1], "blue/cut_kills": [3]}
-    assert found == {"rounds": [2], "kills": [3, 1], "blue/kills": [3], "red/kills": [1]} | apart
+    assert (found["kills_sum"], found["blue/cut_kills_sum"]) == ([12, 1], [12])
+    assert {name: found[name] for name in found if not name.endswith("_sum")} == {
+        "rounds": [2],
+        "kills": [3, 1],
+        "blue/kills": [3],
+        "red/kills": [1],
+    } | apart
 
 
 def test_a_name_from_the_world_is_not_taken_for_a_mean_by_ending():
@@ -48,7 +57,8 @@ def test_a_turn_based_game_gives_the_infos_of_the_agents_that_it_removes():
             super().step(action)
             self.infos = {agent: {"moves": self.num_moves} for agent in self.agents}
 
-    assert filed(lambda: Counting(max_cycles=3), 6) == {"moves": [3, 3], "cut_moves": [3, 3]}
+    sums = {"moves_sum": [6, 6], "cut_moves_sum": [6, 6]}  # each agent is handed 1, 2 and 3, on its own turns
+    assert filed(lambda: Counting(max_cycles=3), 6) == {"moves": [3, 3], "cut_moves": [3, 3]} | sums
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
@@ -70,7 +80,8 @@ def test_names_beyond_the_limit_are_dropped_with_a_warning(capsys):
         def step(self, action):
             return *super().step(action)[:4], dict.fromkeys(range(70), 1)
 
-    assert set(filed(Wordy, 8)) == {f"{kind}{number}" for kind in ("", "ended_") for number in range(64)}
+    forms = ("{}", "ended_{}", "{}_sum", "ended_{}_sum")
+    assert set(filed(Wordy, 8)) == {form.format(number) for form in forms for number in range(64)}
     assert capsys.readouterr().err.count("more than 64 names") == 1
 
 
@@ -93,3 +104,37 @@ def test_info_statistics_are_logged_evaluated_plotted_and_steer_the_run(workers,
 def test_a_typo_for_one_of_the_trainers_own_metrics_is_still_refused_at_once():
     with pytest.raises(jaxrl.ConfigError, match="Did you mean 'episode_return'"):
         jaxrl.train(SMALL, env=Scored, checkpoint={"best_by": "episode_retrun"})
+
+
+class Dosed(Four):
+    """A dose on the second tick of every other life, and a result on each last tick."""
+
+    lives = 0
+
+    def step(self, action):
+        *rest, _ = super().step(action)
+        self.lives += self.tick == 1
+        info = {"dose": 2.5} if self.tick == 2 and self.lives % 2 else {}
+        return *rest, info | ({"cured": 1, "patient": "007"} if self.tick == 4 else {})
+
+
+@pytest.mark.parametrize("form", ["stacked", "table", "vector"])
+def test_a_number_from_along_the_way_is_summed_over_every_life(form):
+    env = gymnasium.vector.SyncVectorEnv([Dosed], autoreset_mode="SameStep") if form == "vector" else Dosed
+    found = filed(env, 16, is_only_played=form == "table")
+    assert found["dose_sum"] == found["ended_dose_sum"] == [2.5, 0, 2.5, 0]
+    assert found["cured"] == [1] * 4 and "cured_sum" not in found and "dose" not in found
+
+
+def test_records_carry_text_and_each_decisions_tick_and_info():
+    run = jaxrl.train(SMALL, env=Dosed, run_dir="run", total_steps=20, **{"env.num_envs": 1})
+    result = jaxrl.evaluate(run.dir, env=Dosed, episodes=2, records="lives.csv", decisions="decisions.csv")
+    lives, decisions = (
+        list(csv.DictReader(Path(name).read_text("utf-8-sig").splitlines())) for name in ("lives.csv", "decisions.csv")
+    )
+    assert result["dose_sum"] == 1.25 and [(row["patient"], row["dose_sum"]) for row in lives] == [
+        ("'007", "2.5"),
+        ("'007", "0.0"),
+    ]
+    assert [row["tick"] for row in decisions] == list("01230123")
+    assert [row["info.dose"] for row in decisions[:4]] == ["", "2.5", "", ""] and decisions[3]["info.patient"] == "'007"

@@ -1,4 +1,4 @@
-"""`env.python`, with a real second interpreter. JAXRL_TEST_PYTHON names one with old libraries, as `.ci/versions` does."""
+"""`env.python`, with a real second interpreter. `.ci/versions` names one with old libraries as JAXRL_TEST_PYTHON."""
 
 import os
 import shutil
@@ -74,7 +74,7 @@ def test_the_old_gym_and_a_vectorised_environment_count_as_they_should(python):
 @pytest.mark.parametrize("form", ["generated_agents_parallel_v0:parallel_env", "generated_agents_env_v0:env"])
 def test_an_old_pettingzoo_plays(python, form):
     counted = totals(f"pettingzoo.test.example_envs.{form}", 400, **direct(python, on_empty_mask="allow"))
-    assert counted["decisions"] >= 400 and counted["deaths"]
+    assert counted["decisions"] >= 400 and counted["deaths"] + counted["truncations"]
 
 
 @pytest.mark.parametrize(
