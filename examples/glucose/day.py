@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -42,6 +43,7 @@ class Day(gymnasium.Env):
         )
         self.basal = patient._params.u2ss * patient._params.BW / 6000
         self.reading, self.on_board, self.decisions = self.simulator.reset().observation.CGM, 0.0, 0
+        patient._params = SimpleNamespace(**patient._params)  # most of a step's time went on looking them up in pandas
         return np.float32([self.reading, 0, 0, 0]), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:

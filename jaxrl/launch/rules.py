@@ -22,9 +22,10 @@ from jaxrl.rollout.play import play
 from jaxrl.rollout.players import random_players
 from jaxrl.runtime import cluster
 from jaxrl.runtime.backend import backend
-from jaxrl.runtime.devices import find_device, find_devices
+from jaxrl.runtime.devices import find_device, find_devices, spare_device
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 from jaxrl.training.setup import Setup
+from jaxrl.training.trainer import can_overlap
 
 _PYTHON_WORLDS, _PYTHON_MINIBATCH = 16, 512
 _MIN_WORLDS, _MAX_TURNS = 8, 8
@@ -123,6 +124,8 @@ def _long_row_keys(config: Config, probe: WorldProbe, keeps_rollout: bool) -> di
 
 
 def with_sizes(config: Config, probe: WorldProbe) -> Config:
+    if probe.worlds.is_vectorised and backend().is_accelerator:
+        return _sized_for_batch(config, probe.worlds)
     if not isinstance(probe.worlds, JaxWorlds):
         return config
     megabytes = -cluster.largest_of_all([-(memory_of(find_device(config.platform)) >> 20)])[0]  # the least of all
@@ -146,6 +149,29 @@ def sized(config: Config, worlds: JaxWorlds, devices: Sequence[jax.Device], memo
     most = min(_FULL_SCALE * budget // _FULL_STEPS, _FULL_SCALE * len(devices))
     candidates = (_scaled(config, 2**power, worlds) for power in reversed(range(1, most.bit_length())))
     return next(filter(fits, candidates), config)
+
+
+def _sized_for_batch(config: Config, worlds: Worlds) -> Config:
+    """On an accelerator the minibatch, and a pool's number of worlds, grow as far as the budget allows."""
+    if config.is_set("ppo.minibatch_size") or config.is_set("ppo.rollout_length"):
+        return config
+    scale = min(_FULL_SCALE * config.total_steps // _FULL_STEPS, _FULL_SCALE)
+    keys = {"env.num_envs": 2 * _PYTHON_WORLDS * scale} if worlds.is_resizable else {}
+    count = config.with_defaults(keys).env.num_envs if worlds.is_resizable else worlds.count
+    scale = min(scale, count // (2 * _PYTHON_WORLDS))
+    sizes = {"ppo.rollout_length": _ROLLOUT_LENGTH, "ppo.minibatch_size": scale * _PYTHON_MINIBATCH}
+    return config.with_defaults(keys | sizes) if scale > 1 else config
+
+
+def with_overlap(config: Config, worlds: Worlds) -> Config:
+    """On one card, the policy's calls would wait in line behind the update.
+
+    On a CPU, a vectorised environment leaves no core to spare: either it or the update can use them all.
+    """
+    if not can_overlap(config, worlds) or (worlds.is_vectorised and not backend().is_accelerator):
+        return config
+    used = find_devices(config.platform, config.devices or (None if backend().is_accelerator else 1))
+    return config.with_defaults({"ppo.overlap": spare_device(used) is not None})
 
 
 def with_precision(config: Config) -> Config:

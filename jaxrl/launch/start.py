@@ -41,6 +41,7 @@ from jaxrl.training.setup import Setup
 from jaxrl.training.trainer import Trainer
 
 _MIN_SHARE = 128  # decisions of a minibatch, below which a core would do more summing of gradients than learning
+_MIN_PYTHON_SHARE = 2048  # the same, where a rollout has first to be copied to the devices
 
 
 def run_training(request: Request, callback: Callback | None = None) -> Path:
@@ -146,6 +147,8 @@ def select_devices(config: Config, worlds: Worlds) -> list[jax.Device]:
     devices = find_devices(config.platform, config.devices)
     if config.devices or devices[0].platform != "cpu" or not split_cpu():
         return devices
+    if worlds.is_vectorised and not config.ppo.overlap:  # only the update is shared out, so that has to be large
+        return devices[: max(config.ppo.minibatch_size // _MIN_PYTHON_SHARE, 1)]
     if not worlds.is_parallel or any(group.plays is not None for group in config.groups.values()):
         return devices[:1]  # Python code runs on one core
     return devices[: max(config.ppo.minibatch_size // max(config.ppo.sequence_length, _MIN_SHARE), 1)]

@@ -11,7 +11,7 @@ from typing import Annotated
 import jax
 import typer
 
-from benchmarks import commands, learner, peers, processes, report, solving, variants
+from benchmarks import commands, host, learner, peers, processes, report, solving, variants
 from benchmarks.timing import Findings
 from jaxrl.errors import suggest
 from jaxrl.runtime.devices import describe_device
@@ -25,6 +25,8 @@ PARTS: dict[str, Callable[[Findings], None]] = {
     "limit": learner.flops_utilization,
     "scaling": learner.scaling,
     "processes": processes.two_against_one,
+    "ticks": host.tick_costs,
+    "python": host.loops,
     "memorax": peers.against_memorax,
     "sb3": peers.against_sb3,
     "pufferlib": peers.against_pufferlib,

@@ -1,27 +1,26 @@
 """Other trainers at equal network and settings, where they are installed."""
 
-import io
+import json
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Generator
-from contextlib import closing, redirect_stdout
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
+from itertools import islice, product
 from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-import jaxrl
-from benchmarks import puffer, sb3
+from benchmarks import ours, puffer, sb3
 from benchmarks.commands import SCRIPTS
 from benchmarks.rigs import Loop, device_counts, device_trainer
 from benchmarks.timing import Findings, Program, race, sized
 
 _SB3_TARGETS = {(8, 128, 256, 4): 10, (64, 64, 1024, 2): 5}  # by worlds, ticks, minibatch and epochs
-_TURNS, _UPDATES_A_TURN = 12, 4
+_TURNS, _UPDATES_A_TURN, _ENDLESS = 10, 3, 10**8
 
 
 def against_sb3(found: Findings) -> None:
@@ -30,45 +29,42 @@ def against_sb3(found: Findings) -> None:
     for settings, target in _SB3_TARGETS.items():
         worlds, ticks, minibatch, epochs = settings
         name = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs"
-        seconds = _in_turns("sb3-contrib", sb3, settings, {})
+        keys = sb3.equal_keys(*settings, _ENDLESS, 0)
+        seconds = in_turns({"jaxrl": jaxrl_with(keys), "sb3-contrib": (sb3, "equal", *settings, _ENDLESS, 0)})
         for trainer, taken in seconds.items():
             found.program(f"CartPole-v1, {name}: {trainer}", None, taken, worlds * ticks)
         found.ratio(f"Against sb3-contrib, {name}", seconds["sb3-contrib"] / seconds["jaxrl"], target)
 
 
-def _in_turns(
-    peer: str, module: ModuleType, sizes: tuple[int, int, int, int], keys: dict[str, Any]
-) -> dict[str, float]:
-    """Each one's median seconds an update. After every few of ours, our callback lets the peer make one."""
-    settings = (*sizes, _TURNS * _UPDATES_A_TURN * sizes[0] * sizes[1], 0)
-    seconds: dict[str, list[float]] = {"jaxrl": [], peer: []}
-    started = time.perf_counter()
+def in_turns(commands: Mapping[Any, tuple[Any, ...]], turns: int = _TURNS) -> dict[Any, float]:
+    """Each one's median seconds an update. A command is the arguments of `theirs`."""
+    seconds: dict[Any, list[float]] = {name: [] for name in commands}
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(closing(theirs(*command))) for name, command in commands.items()}
+        for _ in range(turns):
+            for name, updates in running.items():
+                seconds[name] += [update[1] for update in islice(updates, _UPDATES_A_TURN)]
+    return {name: float(np.median(times[_UPDATES_A_TURN:])) for name, times in seconds.items()}
 
-    def take_turns(line: dict[str, Any]) -> None:
-        nonlocal started
-        seconds["jaxrl"].append(time.perf_counter() - started)
-        if line["update"] % _UPDATES_A_TURN == 1:
-            seconds[peer].append(next(other)[1])
-        started = time.perf_counter()
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(theirs(module, "equal", *settings)) as other,
-        redirect_stdout(io.StringIO()),
-    ):
-        jaxrl.train(run_dir=folder, callback=take_turns, devices=1, **sb3.equal_keys(*settings) | keys)
-    return {name: float(np.median(times[1:])) for name, times in seconds.items()}
+def jaxrl_with(keys: Mapping[str, object]) -> tuple[ModuleType, str]:
+    return ours, json.dumps(keys)
 
 
 def against_pufferlib(found: Findings) -> None:
     if not is_installed(found, "pufferlib"):
         return
-    worlds, ticks, minibatch, epochs = settings = (64, 64, 1024, 2)
-    seconds = _in_turns("pufferlib", puffer, settings, {"network.layers": 1, "ppo.sequence_length": ticks})
-    for trainer, taken in seconds.items():
-        found.program(f"CartPole-v1, rows of {ticks}: {trainer}", None, taken, worlds * ticks)
-    name = f"{worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs"
-    found.ratio(f"Against pufferlib-core, {name}", seconds["pufferlib"] / seconds["jaxrl"], 2)
+    vector = {"env.id": "benchmarks.worlds:vector_cartpole", "env.kwargs.count": 1024}
+    cases = [("CartPole-v1", (64, 64, 1024, 2), {}), (puffer.VECTOR, (1024, 16, 4096, 2), vector)]
+    for (world, sizes, keys), (width, memory) in product(cases, [(128, "lstm"), (64, "none")]):
+        worlds, ticks, minibatch, epochs = sizes
+        network = {"network.layers": 1, "network.hidden": width, "network.memory": memory, "ppo.sequence_length": ticks}
+        keys = sb3.equal_keys(*sizes, _ENDLESS, 0) | network | keys
+        seconds = in_turns({"jaxrl": jaxrl_with(keys), "pufferlib": (puffer, "equal", world, *sizes, width, memory)})
+        name = f"{world}, {worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs, width {width}, memory {memory}"
+        for trainer, taken in seconds.items():
+            found.program(f"{name}: {trainer}", None, taken, worlds * ticks)
+        found.ratio(f"Against pufferlib-core, {name}", seconds["pufferlib"] / seconds["jaxrl"], 2)
 
 
 def against_memorax(found: Findings) -> None:
@@ -78,13 +74,13 @@ def against_memorax(found: Findings) -> None:
     worlds, ticks, minibatch = sized(64, 4096), 64, sized(1024, 32768)
     keys: dict[str, Any] = {"env.num_envs": worlds, "network.critic": "separate", "ppo.minibatch_size": minibatch}
     source = {"env": "gymnax:CartPole-v1"}
-    ours = {end: Loop(device_trainer(source, devices=count, **keys)) for end, count in device_counts().items()}
+    loops = {end: Loop(device_trainer(source, devices=count, **keys)) for end, count in device_counts().items()}
     agent = _memorax_agent(worlds, ticks, worlds * ticks // minibatch)
     start = agent.init(jax.random.key(0))
     theirs = Program(jax.jit(lambda key, state: agent.train(key, state, worlds * ticks)[:2]), *start)
-    seconds = race({**ours, "memorax": lambda: theirs(*start)})
+    seconds = race({**loops, "memorax": lambda: theirs(*start)})
     found.program("gymnax CartPole: memorax", theirs, seconds["memorax"], worlds * ticks)
-    for end, loop in ours.items():
+    for end, loop in loops.items():
         found.program(f"gymnax CartPole: jaxrl{end}", loop.program, seconds[end], worlds * ticks)
         found.ratio(f"Against memorax, one agent, every slot alive{end}", seconds["memorax"] / seconds[end], 1.5)
 

@@ -9,7 +9,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from benchmarks.sb3 import EPISODES
+from benchmarks.worlds import vector_cartpole
 
+VECTOR = "vector CartPole"
 # Its published defaults, which it does not change for Gymnasium's worlds.
 _PUBLISHED: dict[str, Any] = {"optimizer": "muon", "learning_rate": 0.015, "gamma": 0.995, "gae_lambda": 0.9}
 _PUBLISHED |= {"clip_coef": 0.2, "vf_coef": 2.0, "vf_clip_coef": 0.2, "max_grad_norm": 1.5, "ent_coef": 0.001}
@@ -21,9 +23,15 @@ _FIXED |= dict.fromkeys(("torch_deterministic", "cpu_offload", "compile"), False
 _FIXED |= {"vtrace_rho_clip": 1.0, "vtrace_c_clip": 1.0, "checkpoint_interval": 10**9}
 
 
-def equal(worlds: str, ticks: str, minibatch: str, epochs: str, steps: str, seed: str) -> None:
+def equal(world: str, worlds: str, ticks: str, minibatch: str, epochs: str, width: str, memory: str) -> None:
     sizes = {"bptt_horizon": int(ticks), "minibatch_size": int(minibatch), "update_epochs": int(epochs)}
-    train("CartPole-v1", int(worlds), int(seed), sizes | {"optimizer": "adam", "learning_rate": 1e-3, "use_rnn": True})
+    train(
+        world,
+        int(worlds),
+        0,
+        sizes | {"optimizer": "adam", "learning_rate": 1e-3, "use_rnn": memory == "lstm"},
+        int(width),
+    )
 
 
 def published(world: str, seed: str) -> None:
@@ -31,7 +39,8 @@ def published(world: str, seed: str) -> None:
     train(world, _PUBLISHED["minibatch_size"] // _PUBLISHED["bptt_horizon"], int(seed), _TUNED.get(world, {}))
 
 
-def train(world: str, count: int, seed: int, settings: dict[str, Any]) -> None:
+def train(world: str, count: int, seed: int, settings: dict[str, Any], width: int | None = None) -> None:
+    """With a `width`, the network is like ours."""
     import gymnasium
     import pufferlib.emulation
     import pufferlib.models
@@ -55,18 +64,38 @@ def train(world: str, count: int, seed: int, settings: dict[str, Any]) -> None:
     def make(buf: Any = None, seed: int = 0) -> Any:
         return pufferlib.emulation.GymnasiumPufferEnv(Tally(gymnasium.make(world, disable_env_checker=True)), buf=buf)
 
+    class Vector(pufferlib.PufferEnv):
+        def __init__(self) -> None:
+            self.env = env = vector_cartpole(count)
+            self.single_observation_space, self.single_action_space = (
+                env.single_observation_space,
+                env.single_action_space,
+            )
+            self.num_agents = self.agents_per_batch = count
+            super().__init__()
+
+        def reset(self, seed: int) -> Any:
+            self.observations[:] = self.env.reset(seed=seed)[0]
+            return self.observations, []
+
+        def step(self, actions: Any) -> Any:
+            self.observations[:], self.rewards[:], self.terminals[:], self.truncations[:], _ = self.env.step(actions)
+            return self.observations, self.rewards, self.terminals, self.truncations, []
+
     torch.manual_seed(seed)
-    worlds = pufferlib.vector.make(make, backend="Serial", num_envs=count, seed=seed)
-    policy = pufferlib.models.Default(worlds.driver_env)
-    if settings.get("use_rnn"):  # with a hidden layer in each head, as ours has
+    worlds = Vector() if world == VECTOR else pufferlib.vector.make(make, backend="Serial", num_envs=count, seed=seed)
+    policy = pufferlib.models.Default(worlds.driver_env, width or 128)
+    if width:  # with a hidden layer in each head
         for head in ("decoder", "value"):
             setattr(
-                policy, head, torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.ReLU(), getattr(policy, head))
+                policy, head, torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU(), getattr(policy, head))
             )
+    if settings.get("use_rnn"):
         policy = pufferlib.models.LSTMWrapper(worlds.driver_env, policy)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):  # it draws a dashboard
-        own = {"seed": seed, "env": world, "data_dir": folder, "total_timesteps": 20_000_000}
+        own = {"seed": seed, "env": world, "data_dir": folder, "total_timesteps": 10**8}
         trainer = pufferlib.pufferl.PuffeRL(_PUBLISHED | _FIXED | settings | own, worlds, policy)
+        trainer.utilization.stop()  # a thread that would keep this process alive after an error
         trainer.print_dashboard = lambda *_, **__: None
         while True:
             started = time.perf_counter()

@@ -17,13 +17,14 @@ from itertools import islice
 from typing import Any
 
 from jaxrl.envs.adapters import wire
+from jaxrl.envs.adapters.gymnasium import copied
 from jaxrl.envs.adapters.making import Maker
 from jaxrl.envs.adapters.recognition import is_python
 from jaxrl.envs.adapters.running_statistics import refuse_statistics_in_attributes
 from jaxrl.envs.adapters.world import MAX_DECLARED, Agent, TickReport, World
 from jaxrl.envs.infos import entries_in
 from jaxrl.errors import ContractError, JaxrlError, is_from_users_code, users_code, users_traceback
-from jaxrl.slots.plain import describe_space
+from jaxrl.slots.plain import Index, describe_space
 
 WORLD_TRAITS = ("kind", "can_rest", "takes_turns", "may_pay_dead", "mask_path")
 BATCH_TRAITS = ("has_arrays", "vector_size", "is_resizable")
@@ -96,20 +97,23 @@ class _Guest:
     def of_batch(self, name: str, *arguments: object) -> object:
         return getattr(self._batch, name)(*arguments)
 
-    def reset(self, index: int, seed: int | None) -> bytes:
-        return self._packed(index, self._batch.worlds[index].reset(seed))
+    def reset(self, index: int, seed: int | None) -> tuple[object, ...]:
+        return self._fields(index, self._batch.worlds[index].reset(seed))
 
-    def step(self, moves: list[tuple[int, list[object], int | None]]) -> list[bytes]:
-        """Each report is pickled before the next world steps. An error takes the place of its world's report."""
-        keyed = [(index, dict(zip(self._acting[index], actions)), seed) for index, actions, seed in moves]
-        reports = []
+    def step(self, moves: list[tuple[int, list[object], int | None]]) -> tuple[list[object], object]:
+        """The reports up to any error, and that error. The trainer thus knows which world it is from."""
+        keyed = [
+            (index, dict(zip(self._acting[index], [Index(one) if type(one) is int else one for one in actions])), seed)
+            for index, actions, seed in moves
+        ]
+        reports: list[object] = []
         try:
             with users_code():
                 for (index, _, _), report in zip(moves, self._batch.step(keyed)):
-                    reports.append(self._packed(index, report))
+                    reports.append(self._fields(index, report))
         except Exception as error:
-            reports.append(wire.dumps((None, _described(error))))
-        return reports
+            return reports, _described(error)
+        return reports, None
 
     def spaces(self, index: int, agent: Agent) -> bytes:
         """Equal spaces give equal bytes, which spares the trainer from building and comparing them."""
@@ -136,9 +140,14 @@ class _Guest:
         of_batch = {name: getattr(self._batch, name) for name in BATCH_TRAITS}
         return type(first), of_batch, {name: getattr(first, name) for name in WORLD_TRAITS}
 
-    def _packed(self, index: int, report: TickReport) -> bytes:
-        """Of an info, the trainer reads only numbers and text."""
+    def _fields(self, index: int, report: TickReport) -> tuple[object, ...]:
+        """Copied, as the next world may write into the same arrays. Of an info only numbers and text are read."""
         self._acting[index] = list(report.acting)
+        report.acting = {agent: (copied(obs), copied(mask)) for agent, (obs, mask) in report.acting.items()}
+        report.rewards = {
+            agent: float(pay) if isinstance(pay, float) else copied(pay) for agent, pay in report.rewards.items()
+        }
+        report.died, report.truncated = list(report.died), copied(report.truncated)
         report.infos = {agent: entries_in(info) for agent, info in report.infos.items() if info}
         report.episode_info = report.episode_info and entries_in(report.episode_info)
-        return wire.dumps((tuple(vars(report).values()), None))
+        return tuple(vars(report).values())

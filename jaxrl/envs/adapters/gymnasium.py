@@ -59,11 +59,13 @@ def with_entry(spec: Any, entry_point: object) -> Any:
 class GymnasiumWorld(World):
     kind = "a Gymnasium environment"
     _mask_owner: Any = None
+    has_other_masks = False  # than those under `action_mask`
 
     def reset(self, seed: int | None) -> TickReport:
         obs, info = unpack(self.env.reset(seed=seed), "reset", "obs, info")
         if seed is not None:  # sb3-contrib's convention. Look for it after `reset`, which may be what sets it
             self._mask_owner = next((env for env in self.layers() if hasattr(env, "action_masks")), None)
+            self.has_other_masks = self._mask_owner is not None or self.mask_path is not None
         return TickReport({AGENT: (obs, self.mask(obs, info))})
 
     def step(self, actions: Actions) -> TickReport:
@@ -96,25 +98,26 @@ class StackedBatch(WorldBatch):
     has_arrays = True
 
     def reset_arrays(self, indices: list[int], seed: int | None) -> tuple[Any, Any]:
-        views = [_copied(_blaming(index, self.worlds[index].reset, seed).acting[AGENT]) for index in indices]
+        views = [copied(_blaming(index, self.worlds[index].reset, seed).acting[AGENT]) for index in indices]
         return stacked([obs for obs, _ in views]), stacked([mask for _, mask in views])
 
     def step_arrays(self, indices: list[int], actions: Any) -> ArrayReport:
-        shown, masks, rewards, died, cut, infos = [], [], [], [], [], []
+        shown, masks, outcomes = [], [], []
         for index, action in zip(indices, _unstacked(actions)):
             world = self.worlds[index]
             result = world.env.step(action)
             if type(result) is not tuple or len(result) != 5:
                 _blaming(index, unpack, result, "step", STEP)
-            obs, reward, terminated, truncated, info = result
-            if not terminated:
-                shown.append(_copied(obs))
-                masks.append(None if truncated else _copied(_blaming(index, world.mask, obs, info)))
-            rewards.append(reward if isinstance(reward, float) else _copied(reward))
-            died.append(bool(terminated))
-            cut.append(bool(truncated))
-            infos.append(info and entries_in(info))
-        terminated, truncated = np.array(died, bool), np.array(cut, bool)
+            obs, reward, died, cut, info = result
+            reward = reward if type(reward) is float else copied(reward)
+            outcomes.append((reward, bool(died), bool(cut), info and entries_in(info)))
+            if not died:
+                is_array = type(obs) is np.ndarray
+                shown.append(obs.copy() if is_array else copied(obs))
+                may_have_mask = not cut and (info or not is_array or world.has_other_masks)
+                masks.append(copied(_blaming(index, world.mask, obs, info)) if may_have_mask else None)
+        rewards, deaths, cuts, infos = zip(*outcomes)
+        terminated, truncated = np.array(deaths), np.array(cuts)
         ready, entries = ~(terminated | truncated), columns_of(infos)
         return ArrayReport(stacked(shown), stacked(masks), rewards, terminated, truncated, ready, entries, ~terminated)
 
@@ -136,21 +139,21 @@ def _blaming(index: int, function: Callable[..., Any], *arguments: object) -> An
 
 def stacked(rows: list[Any]) -> Any:
     """One array if they are all arrays of one shape, None if they are all None, and otherwise the list."""
-    shapes = {row.shape if type(row) is np.ndarray else row if row is None else "" for row in rows}
-    if shapes == {None}:
+    if not any(row is not None for row in rows):
         return None
-    return np.array(rows) if len(shapes) == 1 and "" not in shapes else rows
+    shapes = {row.shape if type(row) is np.ndarray else None for row in rows}
+    return np.array(rows) if len(shapes) == 1 and None not in shapes else rows
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return value.copy()
     if value is None or kind in (int, float, str, bool) or isinstance(value, np.generic):
         return value
     if isinstance(value, dict):
-        return {key: _copied(part) for key, part in value.items()}
-    return kind(map(_copied, value)) if kind in (tuple, list) else copy.copy(value)
+        return {key: copied(part) for key, part in value.items()}
+    return kind(map(copied, value)) if kind in (tuple, list) else copy.copy(value)
 
 
 def _unstacked(actions: Any) -> Iterable[Any]:

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from jaxrl.envs.adapters import wire
 from jaxrl.envs.adapters.world import Agent, ArrayReport, TickReport, World, WorldBatch
 from jaxrl.errors import ConfigError, EnvKeyError, JaxrlError, with_remote_traceback
-from jaxrl.slots.plain import build_space
+from jaxrl.slots.plain import Index, build_space
 
 _CLOSE_SECONDS = 5
 # It loads jaxrl by its path, since the folder around it may hold the trainer's NumPy. Any Python can parse this.
@@ -91,16 +92,16 @@ class GuestBatch(WorldBatch):
         self._is_waiting = True
         try:
             wire.send(self._process.stdin, wire.dumps(message))
-            answer = wire.receive(self._process.stdout)
+            result, failure = wire.receive(self._process.stdout)
         except (EOFError, OSError):
             raise GuestLost(self._end()) from None
         self._is_waiting = False
-        return self.result(answer)
+        self._raise_any(failure)
+        return result
 
-    def result(self, answer: tuple[Any, Any]) -> Any:
-        result, failure = answer
+    def _raise_any(self, failure: tuple[Exception, str, bool] | None) -> None:
         if failure is None:
-            return result
+            return
         error, text, is_users = failure
         if isinstance(error, ConfigError) and ("no module" in str(error) or "not installed" in str(error)):
             error.args = (f"in {self._python}, {error}",)
@@ -110,11 +111,13 @@ class GuestBatch(WorldBatch):
         self.call("of_batch", "seed_globals", seed)
 
     def step(self, moves: Iterable[tuple[int, dict[Agent, object], int | None]]) -> Iterator[TickReport]:
-        for packed in self.call("step", [(index, list(actions.values()), seed) for index, actions, seed in moves]):
-            yield self.unpacked(packed)
-
-    def unpacked(self, report: bytes) -> TickReport:
-        return TickReport(*self.result(pickle.loads(report)))
+        sent = [
+            (index, [int(one) if type(one) is Index else one for one in actions.values()], seed)
+            for index, actions, seed in moves
+        ]
+        reports, failure = self.call("step", sent)
+        yield from starmap(TickReport, reports)
+        self._raise_any(failure)
 
     def reset_arrays(self, indices: list[int], seed: int | None) -> tuple[Any, Any]:
         return self.call("of_batch", "reset_arrays", indices, seed)
@@ -154,7 +157,7 @@ class _GuestWorld(World):
         vars(self).update(traits)
 
     def reset(self, seed: int | None) -> TickReport:
-        return self._batch.unpacked(self._call("reset", seed))
+        return TickReport(*self._call("reset", seed))
 
     def step(self, actions: dict[Agent, object]) -> TickReport:
         return next(self._batch.step([(self._index, actions, None)]))
