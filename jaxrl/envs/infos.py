@@ -62,9 +62,9 @@ def entries_in(info: object, prefix: str = "", depth: int = 0) -> dict[str, floa
         if key in _PROTOCOL:
             continue
         name = f"{prefix}{_RENAMED.get(key, key)}"
-        if isinstance(value, _NUMBERS) or _is_number(value):
-            number = float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())
-            entries[name] = math.inf if math.isnan(number) else number
+        if (is_scalar := isinstance(value, _NUMBERS)) or _is_number(value):
+            number = float(value if is_scalar else np.asarray(value).item())
+            entries[name] = number if number == number else math.inf
         elif isinstance(value, str):
             entries[name] = str(value)
         elif isinstance(value, Mapping):

@@ -140,7 +140,7 @@ def _meta(config: Config, models: Mapping[str, Model], progress: Progress, best:
         "groups": {name: describe(model) for name, model in models.items()},
         "env": yaml_text.dump(to_data(config)["env"]),
         "progress": to_meta(progress),
-        "best": to_meta(best, "weights"),
+        "best": to_meta(best, "weights", *["costs"] * (not best.costs)),
     }
 
 

@@ -139,7 +139,9 @@ class ArrayRunner(Runner):
         timed_out = acted & ~(died | flagged | vanished) & (self._ticks[lane] >= limit)
         cut, has_own_final = flagged | vanished | timed_out, vanished | (flagged & (report.final is not None))
         self._write_rewards(lane, np.where(acted, spread(self._read_rewards(lane, rows, report.reward)), 0))
-        entries = {name: np.where(acted, spread(column, np.nan), np.nan) for name, column in report.entries.items()}
+        entries = report.entries
+        if entries and not acted.all():
+            entries = {name: np.where(acted, spread(column, np.nan), np.nan) for name, column in entries.items()}
         self._lanes[lane].tick.world.duration[:] = self._durations(lane, acted, entries)
         self._copy_finals(lane, has_own_final)
         if report.final and report.final[0]:
