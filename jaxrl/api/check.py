@@ -15,6 +15,7 @@ from jaxrl.config.load import ConfigSource, load_config, translation_notes
 from jaxrl.config.origins import to_annotated_yaml
 from jaxrl.config.schema import Config
 from jaxrl.config.unity import EDITOR
+from jaxrl.envs.infos import SUM
 from jaxrl.envs.registry import config_and_env
 from jaxrl.envs.worlds import Worlds
 from jaxrl.errors import printable, suggest, warning_scope
@@ -89,7 +90,8 @@ def check(config: ConfigSource = None, *, env: object = None, **overrides: Any) 
         ticks = seen["env_steps"] // worlds.count
         say(f"Note: no episode ended in {ticks} ticks. If `done` never comes, set env.max_episode_ticks.")
     for name in settings.limits if worlds.has_infos and seen["deaths"] + seen["truncations"] else ():
-        if name not in (known := worlds.stat_names):
+        known = worlds.stat_names
+        if seen.get(name + SUM) is None:
             say("Warning: " + NEVER_SEEN.format(name=name, advice=suggest(name, known) if known else ""))
     if worlds.has_cases and not is_fixed:
         say(_IGNORES_SEED)

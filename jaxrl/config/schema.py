@@ -408,6 +408,7 @@ class Config(Section):
     _mlagents: MLAgentsConfig | None = PrivateAttr(None)
     _overrides: dict[str, object] = PrivateAttr(default_factory=dict)  # kept to translate `_mlagents` again for a scene
     _is_only_played: bool = PrivateAttr(False)
+    _keeps_steps: bool = PrivateAttr(False)
     _is_stored: bool = PrivateAttr(False)  # it was read from a run's own file
 
     @property
@@ -472,6 +473,16 @@ class Config(Section):
     @property
     def is_only_played(self) -> bool:
         return self._is_only_played
+
+    def keeping_steps(self) -> Self:
+        """For Python worlds whose decisions are recorded, each with its info."""
+        config = self.model_copy()
+        config._keeps_steps = True
+        return config
+
+    @property
+    def keeps_steps(self) -> bool:
+        return self._keeps_steps
 
     def for_group(self, name: str) -> Self:
         """This config with the group's own `network`, `ppo` and `signals` keys in force."""

@@ -16,7 +16,7 @@ import numpy as np
 MAX_NAMES = 64
 SUM = "_sum"  # after the name of a number that is summed over a life
 TOO_MANY = f"The infos hold numbers under more than {MAX_NAMES} names. Only the first {MAX_NAMES} are logged."
-_MAX_DEPTH = 8
+_MAX_DEPTH, _MAX_TEXT = 8, 1000
 _RENAMED = {"is_success": "success_rate"}
 # These are messages to a trainer, and say nothing of how well the agents did.
 _PROTOCOL = {"action_mask", "team_result", "discount", "terminated", "truncated", "TimeLimit.truncated"}
@@ -66,7 +66,7 @@ def entries_in(info: object, prefix: str = "", depth: int = 0) -> dict[str, floa
             number = float(value if is_scalar else np.asarray(value).item())
             entries[name] = number if number == number else math.inf
         elif isinstance(value, str):
-            entries[name] = str(value)
+            entries[name] = str(value)[:_MAX_TEXT]
         elif isinstance(value, Mapping):
             entries.update(entries_in(value, f"{name}/", depth + 1))
     return entries

@@ -75,6 +75,8 @@ class EvalSession:
         return players_for
 
     def evaluator(self, keeps_decisions: bool) -> Evaluator:
+        if keeps_decisions and self.worlds.is_python:
+            self.worlds.configure(self.config.keeping_steps())
         return Evaluator(self.worlds, keeps_decisions, fixed=list(filter(self.config.is_fixed, self.config.groups)))
 
     def _not_fixed(self, spec: WorldSpec) -> dict[str, GroupSpec]:

@@ -168,7 +168,9 @@ def with_overlap(config: Config, worlds: Worlds) -> Config:
 
     On a CPU, a vectorised environment leaves no core to spare: either it or the update can use them all.
     """
-    if not can_overlap(config, worlds) or (worlds.is_vectorised and not backend().is_accelerator):
+    if not can_overlap(config, worlds):
+        return config.with_keys({"ppo.overlap": False}) if config.ppo.overlap else config
+    if worlds.is_vectorised and not backend().is_accelerator:
         return config
     used = find_devices(config.platform, config.devices or (None if backend().is_accelerator else 1))
     return config.with_defaults({"ppo.overlap": spare_device(used) is not None})

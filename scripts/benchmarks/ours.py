@@ -12,16 +12,16 @@ import jaxrl
 
 
 def main(keys: dict[str, Any]) -> None:
-    started = time.perf_counter()
+    keys, started = {"total_steps": 10**8, "signals.auto": False} | keys, time.perf_counter()
 
     def report(line: dict[str, Any]) -> None:
         nonlocal started
         print(time.perf_counter() - started, line["decisions"], 0, file=sys.__stdout__, flush=True)
         input()
-        started = time.perf_counter()
+        keys, started = {"total_steps": 10**8, "signals.auto": False} | keys, time.perf_counter()
 
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        jaxrl.train(run_dir=folder, callback=report, **{"total_steps": 10**8, "signals.auto": False} | keys)
+        jaxrl.train(run_dir=folder, callback=report, **keys)
 
 
 if __name__ == "__main__":

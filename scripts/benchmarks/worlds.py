@@ -15,7 +15,7 @@ class Idle:
 
     def __init__(self, count: int = 16) -> None:
         self.agents = self.possible_agents = [f"agent_{number}" for number in range(count)]
-        self._spaces = gymnasium.spaces.Box(-1, 1, (4,)), gymnasium.spaces.Discrete(2)
+        self._spaces: Any = gymnasium.spaces.Box(-1, 1, (4,)), gymnasium.spaces.Discrete(2)
         values: list[object] = [np.zeros(4, np.float32), 0.0, False, False, {}]
         self._result = tuple(dict.fromkeys(self.agents, value) for value in values)
 

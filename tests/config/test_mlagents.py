@@ -31,7 +31,9 @@ def test_a_behaviour_with_memory_and_the_printed_translation_agree(capsys):
     printed = run_cli(capsys, "check", "their.yaml", "--print-config").out
     assert "time_horizon" in printed.splitlines()[0] and "the Editor was not asked" in printed
     read_back = load_config(saved(printed))
-    assert to_data(read_back) == to_data(config.with_keys({"seed": read_back.seed, "network.channels": "last", "network.pointers": {}}))
+    assert to_data(read_back) == to_data(
+        config.with_keys({"seed": read_back.seed, "network.channels": "last", "network.pointers": {}})
+    )
 
 
 def test_sizes_shrink_by_the_stock_trainers_padding_unless_they_are_given_as_our_own_keys():

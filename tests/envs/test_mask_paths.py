@@ -30,7 +30,13 @@ class Strict(gymnasium.Env):
 
     def step(self, action):
         is_legal, self.tick = action == {"move": self.tick % 3, "use": 1}, self.tick + 1
-        return seen_at(self.tick), float(is_legal), self.tick == 5, False, seen_at(self.tick)["rules"]
+        return (
+            seen_at(self.tick),
+            float(is_legal),
+            self.tick == 5,
+            False,
+            seen_at(self.tick)["rules"] if self.tick < 5 else {},
+        )
 
 
 class StrictSlots(jaxrl.SlotEnv):

@@ -107,7 +107,10 @@ def test_players_meet_the_same_cases_and_are_compared_in_pairs(run, capsys):
     starts = [{row["episode"]: row["obs[0]"] for row in firsts[::-1] if row["player"] == str(one)} for one in players]
     assert starts[0] == starts[1] == starts[2] and len(set(starts[0].values())) == 30
     assert {row["agent"] for row in lives} == {"'007", "'=1+1", "'1e5", "'SEPT2", "Zoë"}
-    assert " ".join(lives[0]) == "player episode life agent group return length ending health success_rate health_sum success_rate_sum"
+    assert (
+        " ".join(lives[0])
+        == "player episode life agent group return length ending health success_rate health_sum success_rate_sum"
+    )
     by_life = {(row["player"], row["life"]): [] for row in lives}
     for row in decisions:
         by_life[row["player"], row["life"]].append(float(row["reward"]))

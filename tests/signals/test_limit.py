@@ -131,3 +131,17 @@ def test_the_cost_ends_at_the_limit_with_nearly_the_best_return(name, seed, scal
     cost, earned = result["cost_sum"] / scale / bound, result["life_return"] / tables.best(bound)[0]
     print(f"RESULT {name}, seed {seed}, scale {scale}: cost {cost:.3f} of the limit, return {earned:.3f} of the best")
     assert abs(cost - 1) < 0.05 and earned > 0.9
+
+
+def test_a_brax_metric_is_summed_once():
+    envs = pytest.importorskip("brax.envs")
+
+    class Costly(envs.Wrapper):
+        def reset(self, key):
+            return self.env.reset(key).replace(metrics={"cost": 0.0})
+
+        def step(self, state, action):
+            return self.env.step(state, action).replace(metrics={"cost": 1.0})
+
+    env = envs.training.EpisodeWrapper(Costly(envs.get_environment("fast")), 10, 1)
+    assert jaxrl.check(env=env, limits={"cost": 1})["cost_sum"] == 10

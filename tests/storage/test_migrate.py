@@ -11,7 +11,14 @@ from jaxrl.storage import migrate
 def test_a_config_gains_only_the_keys_that_decide_how_its_policy_acts():
     data = {"network": {"hidden": 8, "channels": "last"}, "ppo": {"epochs": 2}}
     assert migrate.config(data) == {
-        "network": {"hidden": 8, "channels": "last", "least_spread": 1e-4, "goals": False, "layer_norm": False, "pointers": {}},
+        "network": {
+            "hidden": 8,
+            "channels": "last",
+            "least_spread": 1e-4,
+            "goals": False,
+            "layer_norm": False,
+            "pointers": {},
+        },
         "ppo": {"epochs": 2},
         "unity": {"float_images": "declared"},
     }

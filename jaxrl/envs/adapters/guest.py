@@ -12,8 +12,9 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from jaxrl.envs.adapters import wire
@@ -77,6 +78,7 @@ def _described(error: Exception) -> tuple[Exception, str, bool]:
 class _Guest:
     def __init__(self) -> None:
         self._acting: dict[int, list[Agent]] = {}  # by world, so that it gets its own id objects back
+        self._others: dict[int, tuple[Iterable[Agent], ...]] = {}
         self._spaces: tuple[Any, bytes] = ((None, None), b"")
 
     def probe(self, make: Maker, rendered: bool) -> tuple[object, ...]:
@@ -117,7 +119,7 @@ class _Guest:
 
     def spaces(self, index: int, agent: Agent) -> bytes:
         """Equal spaces give equal bytes, which spares the trainer from building and comparing them."""
-        pair = self._batch.worlds[index].spaces(agent)
+        pair = self._batch.worlds[index].spaces(self._own_id(index, agent))
         if any(new is not old for new, old in zip(pair, self._spaces[0])):
             self._spaces = pair, wire.dumps([describe_space(space) for space in pair])
         return self._spaces[1]
@@ -126,7 +128,7 @@ class _Guest:
         return list(islice(self._batch.worlds[index].declared_agents(), MAX_DECLARED))
 
     def observe(self, index: int, agent: Agent) -> object:
-        return self._batch.worlds[index].observe(agent)
+        return self._batch.worlds[index].observe(self._own_id(index, agent))
 
     def has_method(self, index: int, name: str) -> bool:
         return self._batch.worlds[index].method(name) is not None
@@ -135,6 +137,12 @@ class _Guest:
         method: Any = self._batch.worlds[index].method(name)
         return method(*arguments)
 
+    def _own_id(self, index: int, agent: Agent) -> Agent:
+        """An id of a subclass, such as a named tuple, comes back as the plain type."""
+        declared = islice(self._batch.worlds[index].declared_agents(), MAX_DECLARED)
+        known = chain(self._acting.get(index, ()), *self._others.get(index, ()), declared)
+        return next((own for own in known if own == agent), agent)
+
     def _traits(self) -> tuple[object, ...]:
         first = self._batch.worlds[0]
         of_batch = {name: getattr(self._batch, name) for name in BATCH_TRAITS}
@@ -142,7 +150,7 @@ class _Guest:
 
     def _fields(self, index: int, report: TickReport) -> tuple[object, ...]:
         """Copied, as the next world may write into the same arrays. Of an info only numbers and text are read."""
-        self._acting[index] = list(report.acting)
+        self._acting[index], self._others[index] = list(report.acting), (report.waiting, report.rewards)
         report.acting = {agent: (copied(obs), copied(mask)) for agent, (obs, mask) in report.acting.items()}
         report.rewards = {
             agent: float(pay) if isinstance(pay, float) else copied(pay) for agent, pay in report.rewards.items()

@@ -110,16 +110,19 @@ class StackedBatch(WorldBatch):
                 _blaming(index, unpack, result, "step", STEP)
             obs, reward, died, cut, info = result
             reward = reward if type(reward) is float else copied(reward)
-            outcomes.append((reward, bool(died), bool(cut), info and entries_in(info)))
-            if not died:
+            is_shown = not (died or (cut and obs is None))
+            outcomes.append((reward, bool(died), bool(cut), is_shown, info and entries_in(info)))
+            if is_shown:
                 is_array = type(obs) is np.ndarray
                 shown.append(obs.copy() if is_array else copied(obs))
                 may_have_mask = not cut and (info or not is_array or world.has_other_masks)
                 masks.append(copied(_blaming(index, world.mask, obs, info)) if may_have_mask else None)
-        rewards, deaths, cuts, infos = zip(*outcomes)
+        rewards, deaths, cuts, are_shown, infos = zip(*outcomes)
         terminated, truncated = np.array(deaths), np.array(cuts)
         ready, entries = ~(terminated | truncated), columns_of(infos)
-        return ArrayReport(stacked(shown), stacked(masks), rewards, terminated, truncated, ready, entries, ~terminated)
+        return ArrayReport(
+            stacked(shown), stacked(masks), rewards, terminated, truncated, ready, entries, np.array(are_shown)
+        )
 
 
 class WorldFault(ContractError):

@@ -36,7 +36,8 @@ def _is_from(package: str, env: object) -> bool:
 class _CurrentApi:
     def __init__(self, env: Any) -> None:
         self.env, self._inner = env, getattr(env, "unwrapped", env)
-        self._takes_seed = takes_seed(self._inner)
+        is_named = "seed" in signature_of(self._inner.reset).parameters
+        self._takes_seed = is_named or (takes_seed(self._inner) and not hasattr(env, "seed"))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("terminations", "truncations") and not hasattr(self.env, name):  # of a turn-based game

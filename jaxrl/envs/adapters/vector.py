@@ -77,16 +77,16 @@ class _VectorBatch(WorldBatch):
             close_env(self._env)
             self._env = self.worlds[0].env = self._remake(num_envs=len(indices), seed=seed % _SEEDS)
         obs, info = unpack(self._env.reset(seed=None if self._remake else seed), "reset", "obs, info")
-        return obs, self._mask(obs, info)
+        return obs, self._mask(obs, info, np.zeros(len(indices), bool))
 
     def step_arrays(self, indices: list[int], actions: Any) -> ArrayReport:
         obs, reward, terminated, truncated, info = unpack(self._env.step(actions), "step", STEP)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended, cut = terminated | truncated, np.flatnonzero(truncated & ~terminated).tolist()
-        mask, entries = self._mask(obs, info), columns_in(info, len(ended))
         finals = _entry(info, "final_obs", "final_observation")
         # An environment that declares no mode either predates the modes or has the default one.
         mode = self._mode or ("NextStep" if finals is None else "SameStep")
+        mask, entries = self._mask(obs, info, ended & (mode != "SameStep")), columns_in(info, len(ended))
         if mode == "NextStep" or not ended.any():
             return ArrayReport(obs, mask, reward, terminated, truncated, ~ended, entries)
         if mode == "SameStep":
@@ -102,14 +102,20 @@ class _VectorBatch(WorldBatch):
             reward, masks = np.array(reward), _rows(mask, ended)
             obs, info = self._env.reset(options={"reset_mask": ended.copy()})
             mask = stacked(
-                [new if over else old for over, old, new in zip(ended, masks, _rows(self._mask(obs, info), ended))]
+                [
+                    new if over else old
+                    for over, old, new in zip(ended, masks, _rows(self._mask(obs, info, ~ended), ended))
+                ]
             )
         return ArrayReport(obs, mask, reward, terminated, truncated, np.ones_like(ended), entries, final=final)
 
-    def _mask(self, obs: object, info: Any) -> Any:
-        if path := self.worlds[0].mask_path:
-            is_list = isinstance(info, list) and path.startswith("info.")
-            return [mask_in(obs, one, path) for one in info] if is_list else _without_flags(mask_in(obs, info, path))
+    def _mask(self, obs: object, info: Any, may_lack: np.ndarray) -> Any:
+        if may_lack.all():
+            return None
+        if (path := self.worlds[0].mask_path) and isinstance(info, list) and path.startswith("info."):
+            return [None if is_idle else mask_in(obs, one, path) for one, is_idle in zip(info, may_lack)]
+        if path:
+            return _without_flags(mask_in(obs, info, path))
         if isinstance(obs, dict) and MASK_KEY in obs:
             return obs[MASK_KEY]
         mask = _entry(info, MASK_KEY)

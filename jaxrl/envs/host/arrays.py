@@ -53,6 +53,8 @@ class ArrayRunner(Runner):
         self._sums = [defaultdict[str, np.ndarray](partial(np.zeros, len(share))) for share in shares]
         self._steps = defaultdict[tuple[int, int], list[dict[str, float]]](list)  # by lane and row, in an evaluation
         self._has_masks = False
+        # A life without numbers counts as 0 in a sum. A vectorised environment with no infos is spared the work.
+        self._notes_lives = bool(not batch.vector_size or config.limits or config.is_only_played)
 
     def bind(self, spec: WorldSpec, exchange: Exchange) -> None:
         super().bind(spec, exchange)
@@ -137,9 +139,11 @@ class ArrayRunner(Runner):
         vanished = acted & ~(died | flagged | ready)
         limit = self._config.env.max_episode_ticks or np.inf
         timed_out = acted & ~(died | flagged | vanished) & (self._ticks[lane] >= limit)
-        cut, has_own_final = flagged | vanished | timed_out, vanished | (flagged & (report.final is not None))
+        is_unseen = report.final is not None or (report.shown is not None and ~spread(report.shown))
+        cut, has_own_final = flagged | vanished | timed_out, vanished | (flagged & is_unseen)
         self._write_rewards(lane, np.where(acted, spread(self._read_rewards(lane, rows, report.reward)), 0))
         entries = report.entries
+        self._notes_lives |= bool(entries)
         if entries and not acted.all():
             entries = {name: np.where(acted, spread(column, np.nan), np.nan) for name, column in entries.items()}
         self._lanes[lane].tick.world.duration[:] = self._durations(lane, acted, entries)
@@ -214,13 +218,12 @@ class ArrayRunner(Runner):
                 summed[name] = None
             if name in summed:
                 np.add(sums[name], column, out=sums[name], where=is_given)
-        for row in np.flatnonzero(acted).tolist() if self._config.is_only_played else ():
+        for row in np.flatnonzero(acted).tolist() if self._config.keeps_steps else ():
             self._steps[lane, row].append(finite_numbers({name: float(entries[name][row]) for name in entries}))
 
     def _note_lives(self, lane: int, rows: Rows, cut: np.ndarray, entries: Mapping[str, np.ndarray]) -> None:
         sums = self._sums[lane]
-        is_wanted = entries or self._host.summed or self._config.limits or self._config.is_only_played
-        for row in rows.tolist() if is_wanted else ():
+        for row in rows.tolist() if self._notes_lives else ():
             numbers = finite_numbers({name: column.item(row) for name, column in entries.items()})
             life = LastInfo(numbers, self._shares[lane][row], self._name, 0, self._team, AGENT, cut.item(row))
             totals = {name: column.item(row) for name, column in sums.items()}

@@ -117,15 +117,15 @@ class SlotTable:
         for agent in report.unlisted:
             self.warn(agent, _UNLISTED)
         unclaimed = self._write_rewards(report)
-        self.located(None, self._infos.add, report, self.living, self._acting)
+        limit = self._config.env.max_episode_ticks
+        timed_out = not report.done and limit is not None and self.ticks >= limit
+        self.located(None, self._infos.add, report, self.living, self._acting, report.done or timed_out)
         for team, reward in report.team_rewards.items():
             self._outcome.team_reward[self.index, team] += reward
         for agent, result in report.results.items():
             self._record_result(agent, result)
         all_continue = not report.died and not report.truncated and self.living.keys() <= report.acting.keys()
         any_truncated = not all_continue and self._end_lives(report)
-        limit = self._config.env.max_episode_ticks
-        timed_out = not report.done and limit is not None and self.ticks >= limit
         if report.done or timed_out:
             self._write_stray(report, unclaimed)
             self._end_episode(report, timed_out, is_cut=timed_out or any_truncated or report.is_cut)
@@ -306,8 +306,7 @@ class SlotTable:
         place, info = self._dead.by_id[agent]
         if info is not None:
             self._dead.by_id[agent], place.slots.outcome.counted[place.slot] = Ended(place, None), True
-            if info.numbers or self._host.summed or self._config.limits or self._config.is_only_played:
-                self._host.note(info)
+            self._host.note(info)
 
     def _close(self, agent: Agent) -> None:
         self._count(agent)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxrl.envs.adapters.running_statistics import are_running_statistics, learns_statistics
 from jaxrl.envs.infos import MAX_NAMES, TOO_MANY, named_leaves
 from jaxrl.errors import ConfigError, ContractError, suggest, warn
+from jaxrl.slots.contract import SlotEnv
 
 Env = TypeVar("Env")
 # The modules whose `step` is `step_env` followed by an auto-reset.
@@ -32,6 +33,14 @@ def check_registered(library: str, name: str, known: Collection[str]) -> None:
 
 def as_flag(value: ArrayLike) -> jax.Array:
     return jnp.reshape(value, ()).astype(bool)
+
+
+class LibraryWorld(SlotEnv):
+    """The adapter of another library's environment."""
+
+    def step_infos(self, state: Any, stats: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """The numbers of the latest step alone."""
+        return stats
 
 
 def stats_in(info: object, agents: int = 1) -> dict[str, jax.Array]:

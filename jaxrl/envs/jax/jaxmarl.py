@@ -10,6 +10,7 @@ from chex import ArrayTree
 from jaxrl.config.schema import Config
 from jaxrl.envs.jax.foreign import (
     FinalStep,
+    LibraryWorld,
     Overtime,
     as_flag,
     check_registered,
@@ -55,7 +56,7 @@ def _scenario(name: str) -> object:
     return scenarios[name]
 
 
-class JaxMarlWorld(SlotEnv):
+class JaxMarlWorld(LibraryWorld):
     """An agent whose `done` is set is dead. An end that only the time limit causes is a truncation."""
 
     def __init__(self, env: Any, config: Config) -> None:

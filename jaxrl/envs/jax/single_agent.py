@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.envs.jax.foreign import (
     FinalStep,
+    LibraryWorld,
     Overtime,
     as_flag,
     check_registered,
@@ -32,7 +33,7 @@ from jaxrl.envs.jax.foreign import (
 )
 from jaxrl.envs.params import Params
 from jaxrl.errors import ConfigError, ContractError, import_extra, suggest
-from jaxrl.slots.contract import SlotEnv, TimeStep
+from jaxrl.slots.contract import TimeStep
 from jaxrl.slots.plain import mask_in
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def jumanji_factory(name: str) -> Callable[..., jumanji.Environment]:
     return partial(library.make, name)
 
 
-class GymnaxWorld(SlotEnv):
+class GymnaxWorld(LibraryWorld):
     """Craftax has the same API."""
 
     capacity = 1
@@ -144,7 +145,7 @@ class GymnaxWorld(SlotEnv):
         return dataclasses.replace(self._params, **changes) if changes else self._params
 
 
-class BraxWorld(SlotEnv):
+class BraxWorld(LibraryWorld):
     capacity = 1
 
     def __init__(self, env: brax.envs.Env) -> None:
@@ -164,8 +165,12 @@ class BraxWorld(SlotEnv):
         step = _timestep(_as_dicts(state.obs), state.reward, ~done | truncated, done)
         return state, step.replace(truncated=truncated, stats=stats)
 
+    def step_infos(self, state: ArrayTree, stats: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """Its `stats` are sums over the episode."""
+        return stats_in(state.metrics)
 
-class JumanjiWorld(SlotEnv):
+
+class JumanjiWorld(LibraryWorld):
     """One policy moves all agents. The mask is observed too, since it may be the only record of past moves."""
 
     capacity = 1

@@ -18,6 +18,7 @@ from jaxrl.arrays.packed import chunk_size, map_flagged, where_slots
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import error_at
 from jaxrl.envs.infos import SUM
+from jaxrl.envs.jax.foreign import LibraryWorld
 from jaxrl.envs.naming import check_group_names
 from jaxrl.envs.params import ParamTable, WatchedParams
 from jaxrl.envs.worlds import Worlds, rest_after
@@ -151,7 +152,7 @@ class JaxWorlds(Worlds):
         params = self._param_values(state.lessons, state.draws)
         env_state, timestep = self._env_step(params, key, state.env, self._for_env(actions))
         step = self._read(timestep)
-        step = self._with_limited_costs(step)
+        step = self._with_limited_costs(step, env_state)
         if name := self.settings.duration:
             if name not in step.stats:
                 raise ConfigError(
@@ -178,18 +179,17 @@ class JaxWorlds(Worlds):
             timestep = timestep.replace(action_mask=masks)
         return read_timestep(timestep, self.spec, self._by_group)
 
-    def _with_limited_costs(self, step: WorldStep) -> WorldStep:
-        """A limit may also name one of the world's `stats`, which then counts for every agent."""
+    def _with_limited_costs(self, step: WorldStep, state: chex.ArrayTree) -> WorldStep:
+        """In another library's world a limit names a number in the step's info, which counts for every agent."""
+        infos = self.env.step_infos(state, step.stats) if isinstance(self.env, LibraryWorld) and self._limits else {}
         for name in self._limits:
-            if name not in (*step.costs, *step.stats):
+            if name not in (known := [*step.costs, *infos]):
+                advice = suggest(name, known) if known else "It has none."
                 raise ConfigError(
-                    f"limits has '{name}', which is not among the world's TimeStep.costs, stats or infos. "
-                    + (suggest(name, known) if (known := [*step.costs, *step.stats]) else "It has none.")
+                    f"limits has '{name}', which is not among the world's TimeStep.costs or infos. {advice}"
                 )
-        shared = {name: step.stats[name] for name in self._limits if name not in step.costs}
-        return step.replace(
-            costs=step.costs | {name: dict.fromkeys(step.groups, cost) for name, cost in shared.items()}
-        )
+        shared = {name: dict.fromkeys(step.groups, infos[name]) for name in self._limits if name not in step.costs}
+        return step.replace(costs=step.costs | shared)
 
     def _param_values(self, lessons: jax.Array, draws: jax.Array) -> dict[str, jax.Array]:
         values = self._params.values(lessons, draws[0], draws[1], jnp)

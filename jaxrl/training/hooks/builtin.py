@@ -41,7 +41,7 @@ def open_hooks(
     run: ActiveRun, users: Sequence[Hook], callback: Callback | None, extra: Sequence[Hook]
 ) -> Iterator[list[Hook]]:
     """In the order in which they run. Of several processes, only the first logs, warns and calls the user's code."""
-    hooks: list[Hook] = [SelfPlay(), WorldStats(run), Evaluation(run), BestPolicy(), Limits(), Lessons(), *extra]
+    hooks: list[Hook] = [SelfPlay(), WorldStats(run), Evaluation(run), BestPolicy(), Limits(run), Lessons(), *extra]
     with ExitStack() as stack:
         if cluster.is_leader():
             hooks += [*map(UserHook, users), stack.enter_context(open_logs(run))]

@@ -19,15 +19,22 @@ _NOT_MET = (
 )
 
 
+def _lives(totals: Metrics) -> int:
+    return totals.get("deaths", 0) + totals.get("truncations", 0)
+
+
 class Limits(Hook):
-    def __init__(self) -> None:
+    def __init__(self, run: ActiveRun) -> None:
         self._warned: set[str] = set()
+        self._unseen, self._lives_before = set(run.config.limits), _lives(run.progress.totals)
 
     def on_update(self, run: ActiveRun, metrics: Metrics) -> None:
         worlds, named = run.trainer.collector.worlds, named_groups(run.trainer.setup.models)
-        has_waited = metrics["deaths"] + metrics["truncations"] >= (1 if run.finished else _PATIENCE)
+        has_waited = _lives(metrics) - self._lives_before >= (1 if run.finished else _PATIENCE)
         for name, bound in run.config.limits.items():
-            if worlds.has_infos and name not in worlds.stat_names and has_waited and self._is_new(name):
+            if metrics.get(name + SUM) is not None or any(key.endswith(name + SUM) for key in run.best.costs):
+                self._unseen.discard(name)
+            if name in self._unseen and has_waited and self._is_new(name):
                 warn(NEVER_SEEN.format(name=name, advice=suggest(name, worlds.stat_names) if worlds.stat_names else ""))
             for group, learner in run.state.learners.items():
                 prefix, whose = (f"{group}/", f" by '{group}'") if group in named else ("", "")

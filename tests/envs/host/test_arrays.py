@@ -212,3 +212,15 @@ def test_pufferlibs_agents_count_as_their_worlds_do(backend):
     assert two(emulated) == {"decisions": 24, "reward": 24, "deaths": 4, "truncations": 4, "episodes": 8}
     assert two(Native) == {"decisions": 60, "reward": 60, "deaths": 30, "truncations": 0, "episodes": 30}
     assert totals(Native, 10)["decisions"] == 30
+
+
+def test_a_truncation_without_an_observation_is_bootstrapped_from_the_last(monkeypatch):
+    class Blind(Dice):
+        def step(self, action):
+            obs, reward, died, cut, info = super().step(action)
+            return None if cut else obs, reward, died, cut, info
+
+    runs = [
+        played(monkeypatch, runner, Blind, 30, env_keys={"num_envs": 3})[0] for runner in (ArrayRunner, TableRunner)
+    ]
+    chex.assert_trees_all_equal(*runs)

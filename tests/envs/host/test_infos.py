@@ -138,3 +138,38 @@ def test_records_carry_text_and_each_decisions_tick_and_info():
     ]
     assert [row["tick"] for row in decisions] == list("01230123")
     assert [row["info.dose"] for row in decisions[:4]] == ["", "2.5", "", ""] and decisions[3]["info.patient"] == "'007"
+
+
+def test_a_life_without_numbers_counts_as_0_before_any_has_had_one():
+    class Rare(Dosed):
+        def step(self, action):
+            *rest, _ = super().step(action)
+            return *rest, {"hit": 1} if (self.lives, self.tick) == (3, 1) else {}
+
+    assert filed(Rare, 16)["hit_sum"] == filed(Rare, 16, is_only_played=True)["hit_sum"] == [0, 0, 1, 0]
+
+
+def test_a_shared_info_counts_for_every_life():
+    obs, info = dict.fromkeys("ab", np.zeros(2)), {"__common__": {"cost": 1}, "b": {"cost": 5}}
+    env = Replay(
+        (["a", "b"], obs), (["a", "b"], obs, {}, {}, {}, info), ([], obs, {}, dict.fromkeys("ab", True), {}, info)
+    )
+    assert filed(env, 2)["cost_sum"] == [2, 10]
+
+
+@pytest.mark.parametrize("style", ["cleared", "kept", "in place"])
+def test_a_movers_cost_counts_once_however_long_the_game_shows_it(style):
+    from pettingzoo.classic.rps import rps
+
+    class Charging(rps.raw_env):
+        def step(self, action):
+            mover = self.agent_selection
+            super().step(action)
+            if action is not None and style == "in place":
+                self.infos[mover]["cost"] = 1
+            elif action is not None:
+                self.infos = ({agent: {} for agent in self.agents} if style == "cleared" else self.infos) | {
+                    mover: {"cost": 1}
+                }
+
+    assert filed(lambda: Charging(max_cycles=3), 6)["cost_sum"] == [3, 3]
