@@ -50,7 +50,8 @@ def resolve(
 def apply_rules(config: Config, probe: rules.WorldProbe) -> Config:
     config = revised(config, rules.with_sizes(config, probe), _DEVICE)
     config = revised(config, rules.with_world_keys(config, probe), _WORLD)
-    config = revised(config, rules.with_overlap(rules.with_precision(config), probe.worlds), _DEVICE)
+    config = revised(config, rules.with_overlap(config, probe.worlds), _WORLD)
+    config = revised(config, rules.with_precision(config), _DEVICE)
     return revised(config, probe.worlds.choose_keys(config), _SCENE)
 
 

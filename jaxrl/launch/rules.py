@@ -22,10 +22,9 @@ from jaxrl.rollout.play import play
 from jaxrl.rollout.players import random_players
 from jaxrl.runtime import cluster
 from jaxrl.runtime.backend import backend
-from jaxrl.runtime.devices import find_device, find_devices, spare_device
+from jaxrl.runtime.devices import find_device, find_devices
 from jaxrl.slots.spec import GroupSpec, WorldSpec
 from jaxrl.training.setup import Setup
-from jaxrl.training.trainer import can_overlap
 
 _PYTHON_WORLDS, _PYTHON_MINIBATCH = 16, 512
 _MIN_WORLDS, _MAX_TURNS = 8, 8
@@ -164,16 +163,10 @@ def _sized_for_batch(config: Config, worlds: Worlds) -> Config:
 
 
 def with_overlap(config: Config, worlds: Worlds) -> Config:
-    """On one card, the policy's calls would wait in line behind the update.
-
-    On a CPU, a vectorised environment leaves no core to spare: either it or the update can use them all.
-    """
-    if not can_overlap(config, worlds):
-        return config.with_keys({"ppo.overlap": False}) if config.ppo.overlap else config
-    if worlds.is_vectorised and not backend().is_accelerator:
-        return config
-    used = find_devices(config.platform, config.devices or (None if backend().is_accelerator else 1))
-    return config.with_defaults({"ppo.overlap": spare_device(used) is not None})
+    """Off where each rollout has to wait for the update before it: lessons and opponents follow its results."""
+    has_lessons = any(len(lessons) > 1 for lessons in config.env.params.values())
+    is_possible = worlds.is_python and not (has_lessons or config.self_play.enabled) and cluster.process_count() == 1
+    return config.with_keys({"ppo.overlap": False}) if config.ppo.overlap and not is_possible else config
 
 
 def with_precision(config: Config) -> Config:

@@ -14,7 +14,6 @@ from jax.stages import Compiled
 from jaxrl.arrays.packed import pad_to
 from jaxrl.config.schema import Config
 from jaxrl.demos.recording import Demonstrations
-from jaxrl.envs.worlds import Worlds
 from jaxrl.policy.model import Weights
 from jaxrl.ppo.learner import SignalState
 from jaxrl.rollout.collector import PLAIN, TRAINING_STREAM, Conditions, Feed
@@ -51,12 +50,6 @@ _FAULTS: Specs = Faults(SHARED, BY_TICK, SHARED)
 _UPDATE: Specs = Update(STATE, SHARED, UpdateReport(SHARED, SHARED, SHARED, SHARED, _FAULTS))
 
 
-def can_overlap(config: Config, worlds: Worlds) -> bool:
-    """Lessons and opponents follow each update's results, so the next rollout has to wait for those."""
-    has_lessons = any(len(lessons) > 1 for lessons in config.env.params.values())
-    return worlds.is_python and not (has_lessons or config.self_play.enabled) and cluster.process_count() == 1
-
-
 class Trainer:
     def __init__(self, setup: Setup, held_out: HeldOut | None = None) -> None:
         self.held_out = held_out
@@ -65,7 +58,7 @@ class Trainer:
         # off with several processes: they synchronise on the devices between updates, which such a step would delay.
         self.runs_ahead = self.collector.is_compiled and backend().runs_ahead and cluster.process_count() == 1
         # A run that overlaps keeps its state too, to save it if the worlds hang while the step is under way.
-        self.overlaps = setup.config.ppo.overlap and can_overlap(setup.config, self.collector.worlds)
+        self.overlaps = setup.config.ppo.overlap
         self.step = jit_step(self._sharded_step, donate_argnums=() if self.runs_ahead or self.overlaps else (0,))
         self._compiled: tuple[Setup, Callable[..., Update]] | None = None
         self.traces: list[None] = []  # one for each compilation, and shared with its variants

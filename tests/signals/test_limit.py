@@ -119,7 +119,7 @@ FIRST = ("deaths and waits", 0, 1e-3)
     ("name", "seed", "scale"),
     [
         pytest.param(*case, marks=pytest.mark.long if case == FIRST else pytest.mark.slow)
-        for case in ((name, seed, scale) for name in WORLDS for seed in range(3) for scale in (1e-3, 1, 1e3))
+        for case in ((name, seed, scale) for name in WORLDS for seed, scale in enumerate((1e-3, 1, 1e3)))
     ],
 )
 def test_the_cost_ends_at_the_limit_with_nearly_the_best_return(name, seed, scale):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.config.load import load_config
+from jaxrl.launch.resolve import resolve
 from jaxrl.training.trainer import Trainer
 from tests.support.host import Counter, Four, Ledger
 from tests.support.runs import SMALL
@@ -59,3 +61,9 @@ def test_exploration_starts_with_a_rollout_already_played(capsys):
     run = jaxrl.train(env=Barren, run_dir="run", total_steps=22_000, **{"ppo.overlap": True, "network.hidden": 8})
     assert "signals.rnd is turned on" in capsys.readouterr().out
     assert np.isfinite(run.metrics[-1]["signals/rnd/loss"])
+
+
+def test_it_is_off_where_a_rollout_depends_on_the_update_before():
+    for keys in ({"env.id": "walk"}, {"env.id": "pettingzoo:tictactoe_v3", "self_play": True}):
+        with resolve(load_config(None, keys | {"ppo.overlap": True})) as (config, _):
+            assert not config.ppo.overlap
