@@ -252,8 +252,7 @@ class PPOConfig(Section):
     learning_rate_schedule: Schedule = "linear"
     """`linear` and `cosine` fall to zero at `total_steps`."""
     gamma: Fraction = 0.99
-    """The discount for the [usual time](learning.md#time) between an agent's decisions. With more than two
-    continuous actions it is 0.995."""
+    """The discount for the [usual time](learning.md#time) between an agent's decisions."""
     gae_lambda: Fraction = 0.95
     """How far advantages trust real rewards (1) over the critic (0)."""
     pool_rewards: bool = False

@@ -29,7 +29,6 @@ from jaxrl.training.setup import Setup
 _PYTHON_WORLDS, _PYTHON_MINIBATCH = 16, 512
 _MIN_WORLDS, _MAX_TURNS = 8, 8
 _FEW_DIMENSIONS, _MIN_STD = 2, 0.2
-_BODY_GAMMA = 0.995  # a body's steps are short, and with 0.99 it trades a fall for a burst of speed
 # Every state shares one std, which a constant bonus would keep wide to the end.
 _FOR_CONTINUOUS = {"ppo.entropy_coef": 0.01, "ppo.entropy_coef_schedule": "linear"}
 # A policy that is its own opponent has to go on making mistakes, or it forgets how to punish them. Those mistakes are
@@ -88,8 +87,6 @@ def world_keys(config: Config, worlds: Worlds, processes: int) -> dict[str, obje
         # The noise of all joints together stays the same. With more, a body keeps falling, and learns to move that way.
         std = config.network.initial_std * math.sqrt(_FEW_DIMENSIONS / dimensions)
         keys["network.initial_std"] = max(round(std, 2), _MIN_STD)
-        if not any("gamma" in group.ppo for group in config.groups.values()):  # team-mates have to share it
-            keys["ppo.gamma"] = _BODY_GAMMA
     if worlds.spec.takes_turns and worlds.spec.num_teams > 1 and len(groups) == len(worlds.spec.groups):
         keys |= _FOR_GAMES
     return {name: value for name, value in keys.items() if not config.is_set(name)}

@@ -18,7 +18,7 @@ def main(keys: dict[str, Any]) -> None:
         nonlocal started
         print(time.perf_counter() - started, line["decisions"], 0, file=sys.__stdout__, flush=True)
         input()
-        keys, started = {"total_steps": 10**8, "signals.auto": False} | keys, time.perf_counter()
+        started = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         jaxrl.train(run_dir=folder, callback=report, **keys)
