@@ -109,7 +109,10 @@ class Pointers(nnx.Module):
         for pointer, layer in zip(self.plan, self.output, strict=True):
             query, by_position = jnp.split(layer(hidden), [WIDTH], axis=-1)
             scores = (keys[pointer.entities] * query[..., None, :]).sum(-1) * SCALE
-            scores, present = (_first(part, pointer.rows) for part in (scores, obs[pointer.entities][..., -1]))
+            present = obs[pointer.entities][..., -1]
+            if self.is_guessed and pointer.is_open:  # a Sequence fits only while it is no longer than the branch
+                present *= present.sum(-1, keepdims=True) <= pointer.size
+            scores, present = _first(scores, pointer.rows), _first(present, pointer.rows)
             ordinary = outputs[..., pointer.start : pointer.start + pointer.rows]
             if self.is_guessed:
                 count = jnp.maximum(present.sum(-1, keepdims=True), 1)

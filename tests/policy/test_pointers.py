@@ -58,6 +58,12 @@ def test_a_guessed_pointer_takes_no_action_away(kind):
     assert (chances(Policy(model, rough_weights(model), 0), kind, np.ones((1, 2), np.float32)) > 0).all()
 
 
+def test_a_sequence_that_is_longer_than_a_guessed_branch_is_not_pointed_at():
+    model = model_of("Sequence", None)
+    policy, foes = Policy(model, rough_weights(model), 0), np.arange(14, dtype=np.float32).reshape(7, 2) / 7
+    np.testing.assert_allclose(chances(policy, "Sequence", foes), chances(policy, "Sequence", foes[::-1]), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kind", "pointers", "actions", "expected"),
     [

@@ -255,6 +255,9 @@ def _pointers(g: Graph, module: Pointers, obs: Mapping[str, str], features: str,
         query = g.reshape(g.op("Mul", g.columns(both, 0, WIDTH), SCALE), -1, 1, WIDTH)
         scores = g.op("ReduceSum", g.op("Mul", keys[pointer.entities], query), axes=[2], keepdims=0)
         present = g.op("ReduceSum", g.columns(obs[pointer.entities], flag, flag + 1, axis=2), axes=[2], keepdims=0)
+        if module.is_guessed and pointer.is_open:
+            is_longer = g.is_positive(g.op("Sub", g.op("ReduceSum", present, axes=[1]), float(pointer.size)))
+            present = g.op("Mul", present, g.op("Sub", 1.0, is_longer))
         scores, present = first(scores, pointer.rows), first(present, pointer.rows)
         ordinary = g.columns(outputs, pointer.start, pointer.start + pointer.rows)
         if module.is_guessed:
