@@ -73,8 +73,8 @@ def test_the_old_gym_and_a_vectorised_environment_count_as_they_should(python):
 @pytest.mark.skipif("JAXRL_TEST_PYTHON" not in os.environ, reason="needs an old PettingZoo")
 @pytest.mark.parametrize("form", ["generated_agents_parallel_v0:parallel_env", "generated_agents_env_v0:env"])
 def test_an_old_pettingzoo_plays(python, form):
-    counted = totals(f"pettingzoo.test.example_envs.{form}", 400, **direct(python, on_empty_mask="allow"))
-    assert counted["decisions"] >= 400 and counted["deaths"] + counted["truncations"]
+    counted = totals(f"pettingzoo.test.example_envs.{form}", 60, **direct(python, kwargs={"max_cycles": 5}))
+    assert counted["decisions"] >= 60 and counted["truncations"] >= 5 * counted["episodes"] > 0
 
 
 @pytest.mark.parametrize(
