@@ -55,7 +55,10 @@ def against_pufferlib(found: Findings) -> None:
     if not is_installed(found, "pufferlib"):
         return
     vector = {"env.id": "benchmarks.worlds:vector_cartpole", "env.kwargs.count": 1024}
-    cases = [("CartPole-v1", (64, 64, 1024, 2), {"ppo.overlap": True}), (puffer.VECTOR, (1024, 16, 4096, 2), vector)]
+    cases: list[Any] = [
+        ("CartPole-v1", (64, 64, 1024, 2), {"ppo.overlap": True}),
+        (puffer.VECTOR, (1024, 16, 4096, 2), vector),
+    ]
     for (world, sizes, keys), (width, memory) in product(cases, [(128, "lstm"), (64, "none")]):
         worlds, ticks, minibatch, epochs = sizes
         network = {"network.layers": 1, "network.hidden": width, "network.memory": memory, "ppo.sequence_length": ticks}

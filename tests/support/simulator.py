@@ -118,5 +118,29 @@ def old_gym():
     return Old()
 
 
+def old_pettingzoo(takes_turns):
+    """Two agents for three ticks, in the API of PettingZoo 1.22, whose `reset` gives no infos."""
+    import pettingzoo.utils
+
+    class Pair(pettingzoo.ParallelEnv):
+        possible_agents, metadata, render_mode = ["a", "b"], {}, None
+
+        def observation_space(self, agent):
+            return spaces.Discrete(2)
+
+        action_space = observation_space
+
+        def reset(self, seed=None, return_info=False, options=None):
+            self.time, self.agents = 0, ["a", "b"]
+            return dict.fromkeys("ab", 0)
+
+        def step(self, actions):
+            self.time += 1
+            self.agents = ["a", "b"] * (self.time < 3)
+            return tuple(dict.fromkeys("ab", value) for value in (0, 1, self.time == 3, False, {}))
+
+    return pettingzoo.utils.parallel_to_aec(Pair()) if takes_turns else Pair()
+
+
 def needs_old_numpy():
     return np.float_

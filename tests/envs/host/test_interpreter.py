@@ -71,10 +71,10 @@ def test_the_old_gym_and_a_vectorised_environment_count_as_they_should(python):
 
 
 @pytest.mark.skipif("JAXRL_TEST_PYTHON" not in os.environ, reason="needs an old PettingZoo")
-@pytest.mark.parametrize("form", ["generated_agents_parallel_v0:parallel_env", "generated_agents_env_v0:env"])
-def test_an_old_pettingzoo_plays(python, form):
-    counted = totals(f"pettingzoo.test.example_envs.{form}", 60, **direct(python, kwargs={"max_cycles": 5}))
-    assert counted["decisions"] >= 60 and counted["truncations"] >= 5 * counted["episodes"] > 0
+@pytest.mark.parametrize(("takes_turns", "ticks"), [(False, 6), (True, 12)])
+def test_an_old_pettingzoo_counts_as_it_should(python, takes_turns, ticks):
+    counted = totals("sim.py:old_pettingzoo", ticks, **direct(python, kwargs={"takes_turns": takes_turns}))
+    assert counted == {"decisions": 12, "reward": 12, "deaths": 4, "truncations": 0, "episodes": 2}
 
 
 @pytest.mark.parametrize(
