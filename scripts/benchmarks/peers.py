@@ -62,7 +62,7 @@ def against_pufferlib(found: Findings) -> None:
     for (world, sizes, keys), (width, memory) in product(cases, [(128, "lstm"), (64, "none")]):
         worlds, ticks, minibatch, epochs = sizes
         network = {"network.layers": 1, "network.hidden": width, "network.memory": memory, "ppo.sequence_length": ticks}
-        keys = sb3.equal_keys(*sizes, _ENDLESS, 0) | network | keys
+        keys = sb3.equal_keys(worlds, ticks, minibatch, epochs, _ENDLESS, 0) | network | keys
         seconds = in_turns({"jaxrl": jaxrl_with(keys), "pufferlib": (puffer, "equal", world, *sizes, width, memory)})
         name = f"{world}, {worlds} x {ticks}, minibatch {minibatch}, {epochs} epochs, width {width}, memory {memory}"
         for trainer, taken in seconds.items():
