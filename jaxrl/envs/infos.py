@@ -6,7 +6,7 @@ Those of Python environments stay on the host, so a name that first appears late
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class LastInfo(NamedTuple):
     group: str = ""
     slot: int = 0
     team: int = 0
-    agent: str = ""
+    agent: str = ""  # in an evaluation
     is_cut: bool = False
     time: int = 0  # in the rollout
     sums: Mapping[str, float] = {}  # over the life, of each name that its process has seen before a life's last step
@@ -146,13 +146,19 @@ class InfoLog:
         self.names: list[str] = []
         self.of_rollout: list[LastInfo] = []
         self._pending: list[LastInfo] = []
+        self._blank: Counter[tuple[Any, ...]] = Counter()  # lives with nothing to report, which count as 0 in a sum
         self._warn, self._limited = warn, limited
 
     def note(self, info: LastInfo) -> None:
-        self._pending.append(info)
+        if info.numbers or info.sums or info.agent:
+            self._pending.append(info)
+        else:
+            self._blank[info[1:7]] += 1
 
     def file(self, time: int, worlds: range, sides: np.ndarray | None) -> None:
         """Under self-play, only the lives on each world's side count, as in all other metrics."""
+        for fields in [fields for fields in self._blank if fields[0] in worlds]:
+            self._pending += [LastInfo({}, *fields)] * self._blank.pop(fields)
         if not self._pending:
             return
         due = sorted((info for info in self._pending if info.world in worlds), key=lambda info: info[1:4])

@@ -222,10 +222,10 @@ class ArrayRunner(Runner):
             self._steps[lane, row].append(finite_numbers({name: float(entries[name][row]) for name in entries}))
 
     def _note_lives(self, lane: int, rows: Rows, cut: np.ndarray, entries: Mapping[str, np.ndarray]) -> None:
-        sums = self._sums[lane]
+        sums, agent = self._sums[lane], AGENT if self._config.is_only_played else ""
         for row in rows.tolist() if self._notes_lives else ():
             numbers = finite_numbers({name: column.item(row) for name, column in entries.items()})
-            life = LastInfo(numbers, self._shares[lane][row], self._name, 0, self._team, AGENT, cut.item(row))
+            life = LastInfo(numbers, self._shares[lane][row], self._name, 0, self._team, agent, cut.item(row))
             totals = {name: column.item(row) for name, column in sums.items()}
             self._host.note(life._replace(sums=totals, steps=self._steps.pop((lane, row), ())))
         for column in sums.values():

@@ -66,7 +66,7 @@ class LifeInfos:
             numbers=finite_numbers(entries), sums={name: sums[name] for name in sums if name in self._summed}
         )
         if not self._keeps_texts:
-            return info
+            return info._replace(agent="")
         texts = {name: entry for name, entry in entries.items() if isinstance(entry, str)}
         return info._replace(texts=texts, steps=steps if any(steps) else ())
 
