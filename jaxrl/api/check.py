@@ -18,7 +18,7 @@ from jaxrl.config.unity import EDITOR
 from jaxrl.envs.infos import SUM
 from jaxrl.envs.registry import config_and_env
 from jaxrl.envs.worlds import Worlds
-from jaxrl.errors import printable, suggest, warning_scope
+from jaxrl.errors import printable, warning_scope
 from jaxrl.evaluation.scoring import Evaluator
 from jaxrl.launch.memory import RUNTIME_BYTES, check_memory, estimate_bytes
 from jaxrl.launch.request import complete
@@ -46,7 +46,7 @@ from jaxrl.runtime.devices import find_device, use_compilation_cache
 from jaxrl.slots.events import Obs
 from jaxrl.slots.spaces import choices_of, shape_of, size_of
 from jaxrl.slots.spec import GroupSpec, WorldSpec
-from jaxrl.training.hooks.limits import NEVER_SEEN
+from jaxrl.training.hooks.limits import never_seen
 from jaxrl.training.setup import Setup
 
 _WORLDS, _ROLLOUTS, _LENGTH = 16, 16, 32
@@ -90,9 +90,8 @@ def check(config: ConfigSource = None, *, env: object = None, **overrides: Any) 
         ticks = seen["env_steps"] // worlds.count
         say(f"Note: no episode ended in {ticks} ticks. If `done` never comes, set env.max_episode_ticks.")
     for name in settings.limits if worlds.has_infos and seen["deaths"] + seen["truncations"] else ():
-        known = worlds.stat_names
         if seen.get(name + SUM) is None:
-            say("Warning: " + NEVER_SEEN.format(name=name, advice=suggest(name, known) if known else ""))
+            say("Warning: " + never_seen(name, worlds.stat_names))
     if worlds.has_cases and not is_fixed:
         say(_IGNORES_SEED)
     if is_zero_sum and not settings.self_play.enabled:

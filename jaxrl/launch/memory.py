@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError, JaxrlError, first_line
 from jaxrl.policy.encoders import Attention, Embedding
 from jaxrl.policy.inputs import ATTENTION, CNN, EMBEDDING, Input
 from jaxrl.policy.model import Model
-from jaxrl.rollout.trajectory import Decision, stride_for, window_count
+from jaxrl.rollout.trajectory import Decision, window_count
 from jaxrl.runtime.backend import backend
 from jaxrl.runtime.devices import find_device, host_memory
 from jaxrl.slots.spaces import choices_of
@@ -77,15 +77,13 @@ def memory_of(device: jax.Device) -> int:
 def estimate_bytes(setup: Setup, num_worlds: int) -> int:
     total, self_play = 0, setup.config.self_play
     pool = self_play.pool_size + 1 if self_play.enabled else 0
-    for group in setup.groups.values():
+    for name, group in setup.groups.items():
         model, ppo = group.model, group.ppo
         slots = num_worlds * model.group.capacity
         stored = jax.eval_shape(lambda model=model: Decision.zeros(model, ()).for_storing(model))
         decision = _bytes(stored) + setup.collector.keeps_next_obs * _bytes(stored.obs)
         minibatch = max(min(ppo.minibatch_size, slots * ppo.rollout_length), group.row_length)
-        not_kept = ppo.rollout_length - window_count(
-            ppo.rollout_length, 1 if setup.config.limits else stride_for(group.row_length)
-        )
+        not_kept = ppo.rollout_length - window_count(ppo.rollout_length, setup.strides.get(name, 1))
         rollout = (ppo.rollout_length + 4) * (decision + _BOOKKEEPING_BYTES) - not_kept * _bytes(stored.memory)
         total += slots * rollout * (3 if ppo.overlap else 1)  # the one being played, its copy, and the one before
         total += 4 * ppo.epochs * slots * ppo.rollout_length // group.row_length  # each epoch's order of the rows

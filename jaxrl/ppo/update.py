@@ -107,10 +107,8 @@ def _proximal(
     The clip is then around the present policy, as in decoupled PPO (Hilton et al., 2022). Around the older one, the
     previous update would already have used up most of its range.
     """
-    stored, size = (
-        prepend(carried.decision.choice.log_prob, group.decision.choice.log_prob).ravel(),
-        _rows_in_step(setup, rows),
-    )
+    stored = prepend(carried.decision.choice.log_prob, group.decision.choice.log_prob).ravel()
+    size = _rows_in_step(setup, rows)
     count, order = minibatch_count(rows, size), shuffle(rows, jax.random.key(0))
 
     def replay(number: jax.Array, log_probs: jax.Array) -> jax.Array:

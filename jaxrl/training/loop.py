@@ -84,7 +84,7 @@ def run_loop(
 
 
 def _stepper(run: ActiveRun, stack: ExitStack) -> _Advance:
-    if run.trainer.overlaps:
+    if run.config.ppo.overlap:
         overlap = stack.enter_context(closing(Overlap(run.trainer)))
         return lambda: {run: overlap.advance(run.trainer, *run.position)}
 

@@ -134,6 +134,12 @@ class Setup:
         prefixes = [f"{name}/" for name in named_groups(self.models) if name in self.learning] or [""]
         return {prefix + name + SUM: bound for name, bound in self.config.limits.items() for prefix in prefixes}
 
+    @cached_property
+    def strides(self) -> dict[str, int]:
+        """Of the groups that keep only some of their memories. A cost's critic needs that of every decision."""
+        strides = {name: stride_for(group.row_length) for name, group in self.groups.items()}
+        return {name: stride for name, stride in strides.items() if stride > 1 and not self.config.limits}
+
     def variant(self, config: Config) -> Self:
         """A setup with the same models, for a config that differs only in what is not compiled."""
         other = replace(self, config=config)
@@ -142,11 +148,7 @@ class Setup:
 
     def players(self, weights: Mapping[str, Weights], opponents: Opponents | None = None) -> Players:
         frozen = self.learning if self.config.self_play.enabled else {}
-        strides = {name: stride for name, group in self.groups.items() if (stride := stride_for(group.row_length)) > 1}
-        # The critic of a cost reads each decision's own memory.
-        return Players(
-            self.spec, self.models, weights, frozen, opponents, strides={} if self.config.limits else strides
-        )
+        return Players(self.spec, self.models, weights, frozen, opponents, strides=self.strides)
 
     def hypers(self, decisions: int) -> dict[str, Hyper]:
         def hyper_of(config: Config) -> Hyper:

@@ -58,8 +58,8 @@ class Trainer:
         # off with several processes: they synchronise on the devices between updates, which such a step would delay.
         self.runs_ahead = self.collector.is_compiled and backend().runs_ahead and cluster.process_count() == 1
         # A run that overlaps keeps its state too, to save it if the worlds hang while the step is under way.
-        self.overlaps = setup.config.ppo.overlap
-        self.step = jit_step(self._sharded_step, donate_argnums=() if self.runs_ahead or self.overlaps else (0,))
+        keeps_state = self.runs_ahead or setup.config.ppo.overlap
+        self.step = jit_step(self._sharded_step, donate_argnums=() if keeps_state else (0,))
         self._compiled: tuple[Setup, Callable[..., Update]] | None = None
         self.traces: list[None] = []  # one for each compilation, and shared with its variants
         self._new_learners = jit_for_once(lambda names, key: self.setup.new_learners(names, key), static_argnums=0)

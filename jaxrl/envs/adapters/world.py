@@ -42,7 +42,6 @@ class TickReport:
     birth_rewards: Mapping[Agent, float] = field(default_factory=dict)  # of the lives that begin
     dying: Collection[Agent] = ()  # those of `waiting` that are terminated, and may still be handed a reward
     is_cut: bool = False  # the episode is over because time ran out, even if no agent was left to truncate
-    takes_time: bool = True  # the tick counts towards `env.max_episode_ticks`
     infos: Mapping[Agent, object] = field(default_factory=dict)  # read for the agents that end
     episode_info: object = None  # read if the episode ends
     unlisted: Collection[Agent] = ()  # they have an observation, and are not among the world's agents

@@ -116,12 +116,8 @@ class ArrayRunner(Runner):
 
     def _begin_lives(self, lane: int, rows: Rows) -> None:
         presence = self._views[lane].presence
-        presence.alive[rows], presence.born[rows], presence.team[rows], self._ticks[lane][rows] = (
-            True,
-            True,
-            self._team,
-            0,
-        )
+        presence.alive[rows] = presence.born[rows] = True
+        presence.team[rows], self._ticks[lane][rows] = self._team, 0
 
     def _record(self, lane: int, rows: Rows, acted: np.ndarray, report: ArrayReport) -> np.ndarray:
         """Returns which episodes have ended."""
@@ -197,11 +193,8 @@ class ArrayRunner(Runner):
                 raise ContractError(self._where(lane, self._name, np.flatnonzero(cut)[flags.argmax()], 0) + message)
         self._note_lives(lane, rows, cut, entries)
         if self._config.ppo.stagger and not self._batch.vector_size:
-            lengths, previous, worlds = (
-                self._ticks[lane][rows],
-                self._previous[lane][rows],
-                rows + self._shares[lane].start,
-            )
+            lengths, previous = self._ticks[lane][rows], self._previous[lane][rows]
+            worlds = rows + self._shares[lane].start
             after = rest_after(lengths, previous, worlds, self._config.ppo.rollout_length, np)
             self._rest[lane][rows], self._previous[lane][rows] = after
 

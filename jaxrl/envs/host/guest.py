@@ -111,6 +111,7 @@ class GuestBatch(WorldBatch):
         self.call("of_batch", "seed_globals", seed)
 
     def step(self, moves: Iterable[tuple[int, dict[Agent, object], int | None]]) -> Iterator[TickReport]:
+        # An `Index` goes as a plain int, which is much quicker to pickle, and the guest makes it an `Index` again.
         sent = [
             (index, [int(one) if type(one) is Index else one for one in actions.values()], seed)
             for index, actions, seed in moves

@@ -111,7 +111,7 @@ class SlotTable:
 
     def advance(self, report: TickReport) -> None:
         """Record a tick, and reset the world if that ended its episode."""
-        self.ticks += report.takes_time
+        self.ticks += 1
         self._ticks_in_all += 1
         self._outcome.duration[self.index] = self._duration(report)
         for agent in report.unlisted:

@@ -19,7 +19,7 @@ from jaxrl.runtime.interrupts import interruptible
 from jaxrl.training.best import MAIN_METRICS, Best, is_stat
 from jaxrl.training.hooks.base import Callback, CallbackHook, Hook, UserHook
 from jaxrl.training.hooks.diagnosis import Diagnosis, Health
-from jaxrl.training.hooks.limits import Limits
+from jaxrl.training.hooks.limits import Limits, ended_lives
 from jaxrl.training.hooks.logs import open_logs
 from jaxrl.training.run import ActiveRun
 
@@ -66,7 +66,7 @@ class WorldStats(Hook):
         keys = [run.config.best_by, *(key for lesson in lessons for key in lesson.until)]
         has_infos, totals = run.trainer.collector.worlds.has_infos, run.progress.totals
         self._awaited = [key for key in keys if has_infos and is_stat(key) and not key.startswith(EVAL)]
-        self._lives_before = totals.get("deaths", 0) + totals.get("truncations", 0)
+        self._lives_before = ended_lives(totals)
 
     def on_update(self, run: ActiveRun, metrics: Metrics) -> None:
         worlds = run.trainer.collector.worlds
@@ -75,7 +75,7 @@ class WorldStats(Hook):
             stats |= dict.fromkeys(worlds.stat_names) | mean_infos(worlds.last_infos(), run.trainer.setup.spec.groups)
         metrics |= with_stats(metrics, stats)
         self._awaited = [key for key in self._awaited if look_up(metrics, key) is None]
-        lives = metrics["deaths"] + metrics["truncations"] - self._lives_before
+        lives = ended_lives(metrics) - self._lives_before
         for key in self._awaited if lives >= _PATIENCE else ():
             warn(_NEVER_SEEN.format(key=key, advice=suggest(key, [*worlds.stat_names, *MAIN_METRICS])))
 
