@@ -45,7 +45,7 @@ def test_configs_and_commands_are_valid(page):
             load_config(None, parse_overrides(own for own in rest.split() if "=" in own and "," not in own))
 
 
-@pytest.mark.parametrize("page", ["docs/contract.md", "docs/python-environments.md"])
+@pytest.mark.parametrize("page", ["docs/jax-worlds.md", "docs/python-environments.md"])
 def test_the_world_on_a_page_keeps_the_contract(page, capsys):
     Path("ledge.py").write_text(examples(page)[0])
     seen = jaxrl.check(env="ledge.py:Ledge")
@@ -55,11 +55,11 @@ def test_the_world_on_a_page_keeps_the_contract(page, capsys):
 
 
 def test_the_encoder_on_its_page_encodes():
-    exec(examples("docs/encoders.md")[0], names := {})
+    exec(examples("docs/networks.md")[0], names := {})
     assert names["Lidar"]((7,), nnx.Rngs(0))(np.ones((3, 7))).shape == (3, 32)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/metrics.md", "docs/sweeps.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/metrics.md", "docs/evaluation.md"])
 def test_an_example_that_trains_runs(page, monkeypatch):
     for name in ("train", "sweep"):
         whole = getattr(jaxrl, name)

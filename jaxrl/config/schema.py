@@ -179,15 +179,15 @@ class NetworkConfig(Section):
     """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
     wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
     pointers: Annotated[dict[str, str] | None, BeforeValidator(lambda value: value and _dotted(value))] = None
-    """Branches of the action that [choose a row](encoders.md#pointers) of a list of entities, as in
+    """Branches of the action that [choose a row](networks.md#pointers) of a list of entities, as in
     `{action.target: obs.enemies}`. With `null`, any branch whose size fits a list can learn to. `{}` turns that off."""
     channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
-    """Which axis of a [picture](encoders.md#pictures) holds its channels or frames. `square` is the narrower guess
+    """Which axis of a [picture](networks.md#pictures) holds its channels or frames. `square` is the narrower guess
     that runs of format version 1 keep."""
     cnn: Annotated[Literal["small", "wide", "residual", "fine", "none"], Word] = "small"
-    """[Which network](encoders.md#pictures) a picture gets. With `none` it is read as a flat vector."""
+    """[Which network](networks.md#pictures) a picture gets. With `none` it is read as a flat vector."""
     goals: bool = True
-    """Let Unity's goal sensors [scale](encoders.md#goals) the units of the dense layers, beside being read."""
+    """Let Unity's goal sensors [scale](networks.md#goals) the units of the dense layers, beside being read."""
     memory: Annotated[Literal["lstm", "gru", "mingru", "traces", "none"], Word, WrapValidator(_or_reference)] = "lstm"
     """What an agent remembers with, from its birth to its end. It may also be [your own](extending.md#a-memory), as
     `FILE.py:Module`."""

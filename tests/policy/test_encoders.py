@@ -106,7 +106,7 @@ def test_a_stored_policy_finds_its_encoder_after_a_move():
 
 @pytest.mark.long
 def test_an_opponent_brings_no_code_of_its_own(capsys):
-    (code,) = examples("docs/encoders.md")
+    (code,) = examples("docs/networks.md")
     sizes = SMALL | {"total_steps": 1, "env": {"id": "arena", "num_envs": 2, "kwargs": {"teams": 2}}}
     for name in ("mine", "theirs"):
         Path(f"{name}.py").write_text(f"{code}\nopen('{name}.imported', 'w').close()")
