@@ -1,0 +1,42 @@
+"""Every code block of the tutorial and the how-to pages. `support/manual.py` says how they are run."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support import manual
+
+HOW_TO = "install jax-worlds python-environments environments unity networks self-play costs imitation runs evaluation"
+PAGES = pytest.mark.parametrize("page", ["tutorial", *HOW_TO.split(), "accelerators", "extending"])
+
+
+@PAGES
+def test_the_directives_are_valid(page):
+    assert manual.read_blocks(f"{page}.md")
+
+
+@PAGES
+@pytest.mark.long
+def test_the_blocks_run(page, monkeypatch):
+    manual.shrink(monkeypatch)
+    manual.run_page(f"{page}.md", monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("<!-- skip: slow -->\n```sh\ntrue\n```", "unknown directive"),
+        ("<!-- needs: a GPU -->\n\n```sh\ntrue\n```", "not part of a block"),
+        ("<!-- tested by: tests/test_manual.py::test_nothing -->\n```sh\ntrue\n```", "no test"),
+        ("```\ntrue\n```", "cannot run"),
+        ("```sh\nfalse\ntrue\n```", "failed"),
+        ("```sh\njaxrl train no_such_key=1 | cat\ntrue\n```", "failed"),
+        ("<!-- file: a.py -->\n```python\nraise SystemExit(3)\n```\n```sh\npython a.py\n```", "failed"),
+        ("```python\nx = 1\n```\n```python\nassert x == 2, 'seen'\n```", "seen"),
+    ],
+)
+def test_a_wrong_block_fails(text, problem, monkeypatch):
+    monkeypatch.setattr(manual, "DOCS", Path.cwd())
+    Path("page.md").write_text(text)
+    with pytest.raises(AssertionError, match=problem):
+        manual.run_page("page.md", monkeypatch)
