@@ -30,18 +30,18 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [key=value ...]",
-        help="A YAML file or a shipped config's name, then overrides such as ppo.epochs=4.",
+        help="A YAML file or the name of a shipped config, then overrides such as ppo.epochs=4.",
     ),
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Config overrides.")]
-RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder, or one of its checkpoints.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Overrides, such as seed=1.")]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run folder, or one of its checkpoints.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
-Deterministic = Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions.")]
-Best = Annotated[bool, typer.Option("--best", help="Take the best policy instead of the latest.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="Take the most likely actions; do not sample.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the run's best policy instead of its latest.")]
 Against = Annotated[
-    str | None, typer.Option(help="Who plays the other teams: random, a run, an export or FILE.py:function.")
+    str | None, typer.Option(help="Who plays the other teams: random, a run, a safetensors file or FILE.py:function.")
 ]
-TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the opponent's own modules.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Allow importing the opponent's custom modules.")]
 _OPTIONS = {"run_dir", "resume", "episodes", "lives", "deterministic", "best", "against", "output", "ticks", "fps", "x"}
 _OPTIONS |= {"seeds", "grid", "cluster", "coordinator", "processes", "process_id", "trust_code", "jobs"}
 _OPTIONS |= {"records", "decisions", "metric"}
@@ -52,16 +52,16 @@ _ARGUMENTS = {"config", "runs", "players", "player", "demos", "metrics", "timeli
 def train(
     context: typer.Context,
     settings: Settings = None,
-    run_dir: Annotated[Path | None, typer.Option(help="The run's folder. [default: a new one in runs/]")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest whole checkpoint.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Rename a run that is in the way, and start anew.")] = False,
-    run_id: Annotated[str | None, typer.Option(help="The run's folder is RESULTS_DIR/RUN_ID.")] = None,
-    results_dir: Annotated[str | None, typer.Option(help="For --run-id. [default: results]")] = None,
-    initialize_from: Annotated[str | None, typer.Option(metavar="RUN_ID", help="Start from its weights.")] = None,
-    inference: Annotated[bool, typer.Option("--inference", help="Play the run without learning.")] = False,
-    seed: Annotated[int, typer.Option(help="Sets seed.", show_default=False)] = -1,
+    run_dir: Annotated[Path | None, typer.Option(help="The run folder. [default: a new one in runs/]")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the newest intact checkpoint.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Move an existing run aside and start again.")] = False,
+    run_id: Annotated[str | None, typer.Option(help="Use RESULTS_DIR/RUN_ID as the run folder.")] = None,
+    results_dir: Annotated[str | None, typer.Option(help="The folder for --run-id. [default: results]")] = None,
+    initialize_from: Annotated[str | None, typer.Option(metavar="RUN_ID", help="Copy that run's weights.")] = None,
+    inference: Annotated[bool, typer.Option("--inference", help="Play the run's policy without learning.")] = False,
+    seed: Annotated[int, typer.Option(help="Sets the config key seed.", show_default=False)] = -1,
     num_envs: Annotated[int | None, typer.Option(help="Sets env.num_envs.")] = None,
-    env: Annotated[str | None, typer.Option(metavar="PATH", help="A Unity build: env.id=unity:PATH.")] = None,
+    env: Annotated[str | None, typer.Option(metavar="PATH", help="A Unity build. Sets env.id=unity:PATH.")] = None,
     no_graphics: Annotated[bool, typer.Option("--no-graphics", help="Sets unity.no_graphics.")] = False,
     time_scale: Annotated[float | None, typer.Option(help="Sets unity.time_scale.")] = None,
     base_port: Annotated[int | None, typer.Option(help="Sets unity.base_port.")] = None,
@@ -83,11 +83,11 @@ def train(
     train: Annotated[bool, typer.Option("--train", hidden=True)] = False,
     torch: Annotated[bool, typer.Option("--torch", hidden=True)] = False,
     tensorflow: Annotated[bool, typer.Option("--tensorflow", hidden=True)] = False,
-    env_args: Annotated[list[str] | None, typer.Option(metavar="...", help="All that follows is the build's.")] = None,
+    env_args: Annotated[list[str] | None, typer.Option(metavar="...", help="Pass all later words to Unity.")] = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Join the other tasks of a SLURM job or TPU pod.")] = False,
-    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address of process 0.")] = None,
     processes: Annotated[int | None, typer.Option(help="How many processes join at --coordinator.")] = None,
-    process_id: Annotated[int | None, typer.Option(help="Which of them this is, from 0.")] = None,
+    process_id: Annotated[int | None, typer.Option(help="The number of this process, counted from 0.")] = None,
 ) -> None:
     """Train a policy. With no arguments, train the built-in arena."""
     check_jax_and_flax()
@@ -108,13 +108,13 @@ def train(
 @app.command()
 def sweep(
     settings: Settings = None,
-    seeds: Annotated[int | None, typer.Option(help="How many seeds, from `seed` on. [default: 3]")] = None,
-    grid: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Repeat it for more keys.")] = None,
-    run_dir: Annotated[Path | None, typer.Option(help="It gets a folder a run. [default: a new one in runs/]")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with every run that has not finished.")] = False,
+    seeds: Annotated[int | None, typer.Option(help="How many seeds, counting up from seed. [default: 3]")] = None,
+    grid: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Values to try. Repeatable.")] = None,
+    run_dir: Annotated[Path | None, typer.Option(help="The sweep's folder. [default: a new one in runs/]")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue every run that has not finished.")] = False,
     jobs: Annotated[int, typer.Option(help="How many runs train at once, each in a process of its own.")] = 1,
 ) -> None:
-    """Train several seeds and settings."""
+    """Train each combination of settings with several seeds, and print a table of the results."""
     config, overrides = _split(settings)
     pairs = [word.partition("=")[::2] for word in grid or []]
     if len(values := {key.strip(): parse_values(key, listed) for key, listed in pairs}) < len(pairs):
@@ -127,10 +127,10 @@ def sweep(
 def check(
     settings: Settings = None,
     print_config: Annotated[
-        bool, typer.Option("--print-config", help="Only print the config that would train.")
+        bool, typer.Option("--print-config", help="Only print the final config, with the origin of each key.")
     ] = False,
 ) -> None:
-    """Run the environment briefly against the contract, and explain what is wrong."""
+    """Test a config and its environment with random actions, and report any problems."""
     config, overrides = _split(settings)
     if print_config:
         check_jax_and_flax()
@@ -150,22 +150,22 @@ def evaluate(
         list[str] | None,
         typer.Argument(
             metavar="[OTHER ...] [key=value ...]",
-            help="To compare it with: runs, exports, FILE.py:function or random. Then config overrides.",
+            help="Players to compare with (runs, safetensors files, FILE.py:function or random), then overrides.",
         ),
     ] = None,
-    episodes: Annotated[int | None, typer.Option(help="How many episodes to count. [default: 100]")] = None,
-    lives: Annotated[int | None, typer.Option(help="Count this many lives instead of episodes.")] = None,
+    episodes: Annotated[int | None, typer.Option(help="How many episodes to play. [default: 100]")] = None,
+    lives: Annotated[int | None, typer.Option(help="Measure this many lives instead of episodes.")] = None,
     deterministic: Deterministic = False,
     best: Best = False,
     against: Against = None,
     trust_code: TrustCode = False,
     records: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each life.")] = None,
     decisions: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each decision.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Draw a comparison.")] = None,
-    metric: Annotated[list[str] | None, typer.Option(help="A metric to compare by; repeat it for more.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only one JSON object.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Plot the comparison.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="A metric to compare by. Repeatable.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Measure a trained policy in fresh worlds, or compare several."""
+    """Measure a trained policy on test episodes, or compare several policies on the same episodes."""
     players, options = _names_and_overrides(others)
     if players and lives is not None:
         raise ConfigError("A comparison goes by episodes, so it takes no --lives. env.max_episode_ticks shortens them.")
@@ -188,15 +188,15 @@ def evaluate(
 
 @app.command()
 def record(
-    player: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, an export or FILE.py:function.")],
+    player: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a safetensors file or FILE.py:function.")],
     output: Output,
     settings: Settings = None,
     episodes: Annotated[int, typer.Option(help="How many episodes to record.")] = 100,
     deterministic: Deterministic = False,
     best: Best = False,
-    trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the player's own modules.")] = False,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Allow importing custom modules.")] = False,
 ) -> None:
-    """Write demonstrations: a table with a row for each decision."""
+    """Record demonstrations, as a CSV file with a row for each decision."""
     config, overrides = _split(settings)
     overrides |= {"episodes": episodes, "deterministic": deterministic, "best": best, "trust_code": trust_code}
     jaxrl.record(player, output, config, **overrides)
@@ -206,9 +206,9 @@ def record(
 def clone(
     demos: Annotated[str, typer.Argument(metavar="DEMOS", help="A table, a .demo file, a folder or minari:ID.")],
     settings: Settings = None,
-    run_dir: Annotated[Path | None, typer.Option(help="The run's folder. [default: a new one in runs/]")] = None,
+    run_dir: Annotated[Path | None, typer.Option(help="The run folder. [default: a new one in runs/]")] = None,
 ) -> None:
-    """Learn a policy from demonstrations alone."""
+    """Train a policy from demonstrations alone, by behavioural cloning."""
     config, overrides = _split(settings)
     with _explaining_interruption():
         jaxrl.clone(demos, config, run_dir=run_dir, **overrides)
@@ -221,7 +221,7 @@ def play(
     overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(help="How many episodes to show.")] = 1,
     ticks: Annotated[int | None, typer.Option(help="Stop after this many frames. [default: 500 an episode]")] = None,
-    fps: Annotated[float, typer.Option(help="Ticks a second.")] = 10,
+    fps: Annotated[float, typer.Option(help="Frames per second, with one frame for each tick.")] = 10,
     deterministic: Deterministic = False,
     best: Best = False,
     against: Against = None,
@@ -235,15 +235,15 @@ def play(
 @app.command()
 def plot(
     output: Output,
-    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN_DIR...", help="The runs' folders.")] = None,
-    metric: Annotated[list[str] | None, typer.Option(help="A metric to draw; repeat it for more panels.")] = None,
-    x: Annotated[str, typer.Option("--x", help="decisions, env_steps, wall_seconds or update.")] = "decisions",
+    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN_DIR...", help="The run folders.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="A metric to draw in its own panel. Repeatable.")] = None,
+    x: Annotated[str, typer.Option("--x", help="Axis: decisions, env_steps, wall_seconds or update.")] = "decisions",
     timeline: Annotated[
-        bool, typer.Option("--timeline", help="Draw one world's slots instead, for a run or [CONFIG] [key=value ...].")
+        bool, typer.Option("--timeline", help="Draw a timeline of slots, for one run or [CONFIG] [key=value ...].")
     ] = False,
-    ticks: Annotated[int, typer.Option(help="The length of the timeline.")] = 150,
+    ticks: Annotated[int, typer.Option(help="The length of the timeline, in ticks.")] = 150,
 ) -> None:
-    """Draw learning curves with their interval over seeds, or a timeline of slots."""
+    """Draw learning curves with intervals over seeds, or a timeline of one world's slots."""
     places, overrides = _names_and_overrides(runs) if timeline else (runs or [], {})
     jaxrl.plot(places, output, metrics=metric, x=x, timeline=timeline, ticks=ticks, **overrides)
 
@@ -253,11 +253,11 @@ def export(
     run_dir: RunDir,
     output: Output,
     format: Annotated[str | None, typer.Option(help="onnx, unity, stablehlo or safetensors.")] = None,
-    group: Annotated[str | None, typer.Option(help="Whose policy, if the run has several groups.")] = None,
+    group: Annotated[str | None, typer.Option(help="The group to export, if the run has several.")] = None,
     best: Best = False,
-    trust_code: Annotated[bool, typer.Option("--trust-code", help="Import the policy's own modules.")] = False,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Allow importing custom modules.")] = False,
 ) -> None:
-    """Write a policy to a file that plays without the trainer."""
+    """Export a trained policy to a file. By default, the file's suffix chooses the format."""
     jaxrl.export(run_dir, output, format=format, group=group, best=best, trust_code=trust_code)
 
 

@@ -18,7 +18,7 @@ _warned: list[set[str]] = [set()]  # the warnings printed so far, by each comman
 
 
 class JaxrlError(Exception):
-    """A failure whose message says all there is to say, so the command line prints no traceback."""
+    """The base class of jaxrl's errors. The command line prints the message without a traceback."""
 
     exit_status = 1
 
@@ -30,7 +30,7 @@ class ConfigError(JaxrlError, ValueError):
 
 
 class ContractError(JaxrlError, ValueError):
-    """The environment breaks the slot contract."""
+    """The environment, or an input to a `Policy`, breaks a rule: an observation has the wrong shape, for example."""
 
     exit_status = 2
 

@@ -16,9 +16,9 @@ from tests.support.runs import ROOT, TINY, examples
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_config_reference_is_current():
-    reference = runpy.run_path(ROOT / "scripts" / "config_reference.py")["reference"]
-    assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == reference()
+def test_the_references_are_current():
+    for file, text in runpy.run_path(ROOT / "scripts" / "references.py")["references"]().items():
+        assert (ROOT / "docs" / file).read_text(encoding="utf-8") == text, "run scripts/references.py"
 
 
 def anchors(page):

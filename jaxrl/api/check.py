@@ -61,13 +61,13 @@ _IGNORES_SEED = (
 
 @warning_scope()
 def check(config: ConfigSource = None, *, env: object = None, **overrides: Any) -> dict[str, Any]:
-    """Play the environment briefly with random allowed actions, print what was seen, and return it.
+    """Test a config and its environment by playing briefly with random actions, and print a report.
 
-    The arguments are those of `train`. Nothing is written.
+    It returns a dict of statistics, such as `births` and `deaths`, and writes no files. The arguments are `train`'s.
 
     Raises:
         ConfigError: The config is not usable.
-        ContractError: The environment breaks the slot contract.
+        ContractError: The environment returned something that the trainer cannot accept.
     """
     with _resolved(config, env, overrides) as (settings, worlds):
         for note in translation_notes(settings):

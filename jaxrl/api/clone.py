@@ -53,15 +53,14 @@ def clone(
     run_dir: str | os.PathLike[str] | None = None,
     **overrides: Any,
 ) -> Run:
-    """Learn a policy from demonstrations, and report how well it predicts lives that were held out.
+    """Train a policy by behavioural cloning, print how well it predicts held-out lives, and return the `Run`.
 
-    The run can be evaluated, exported, resumed by PPO, or named as `init_from`.
+    You can evaluate or export the run, resume it with PPO, or name it in `init_from`. The arguments that are not listed
+    here are those of `train`.
 
     Args:
-        demos: A table with a row for each decision, a `.demo` file, a folder of those, or a Minari data set.
-        config: As for `train`. It names the world and the network. Without a world, the spaces are the file's.
-
-    The other arguments are those of `train`.
+        demos: A table with a row for each decision, a Unity `.demo` file, a folder of those, or `minari:ID`.
+        config: The world and the network, as for `train`. If it names no world, the spaces come from `demos`.
     """
     given = config_and_env(config, env, overrides)[0]
     recordings = read_recordings(os.fspath(demos), given.unity)

@@ -36,21 +36,24 @@ def evaluate(
     env: object = None,
     **overrides: Any,
 ) -> dict[str, Any]:
-    """Play a run's policy, and return each metric's mean, `NAME_stderr` and 95% interval (`NAME_low`, `NAME_high`).
+    """Play a run's policy on a fixed set of test episodes, without learning, and measure it.
 
     Args:
         run_dir: The run folder, or one of its checkpoints.
-        episodes: How many episodes to count (default 100).
-        lives: Count this many lives instead, for a world whose episodes are long or never end.
-        deterministic: Take the most likely actions instead of drawing them.
-        best: Take the best policy by `checkpoint.best_by`, instead of the latest.
-        against: `"random"`, another run's folder, a checkpoint, an export or a function. It plays the other teams,
-            while this run's policy takes each side in turn.
-        trust_code: Let the opponent import an encoder or a memory from a file that this run does not name.
+        episodes: How many episodes to play. The default is 100.
+        lives: Measure this many lives instead of episodes. Use it if episodes are long or never end.
+        deterministic: Take the most likely actions instead of sampling them.
+        best: Use the policy that scored best on `checkpoint.best_by`, instead of the latest.
+        against: The opponent that plays the other teams: `"random"`, a run folder, a checkpoint, an exported
+            safetensors file or a function. The run's policy takes each side in turn.
+        trust_code: Allow importing an opponent's custom encoder or memory from a file that this run does not name.
         records: A CSV file to write, with a row for each life.
-        decisions: Another, with a row for each decision.
-        env: As for `train`. It is needed if the run's world was a Python object.
-        **overrides: Config keys, as for `train`. `seed` chooses the episodes.
+        decisions: A CSV file to write, with a row for each decision.
+        env: The environment, as for `train`. It is required if the run was given its environment as a Python object.
+        **overrides: Config keys, as for `train`. `seed` chooses the test episodes.
+
+    Returns:
+        A dict with each metric's mean `NAME`, its error `NAME_stderr`, and its 95% interval `NAME_low` to `NAME_high`.
     """
     if episodes is not None and lives is not None:
         raise ConfigError("Count either episodes or lives, not both.")
@@ -93,16 +96,20 @@ def compare(
     env: object = None,
     **overrides: Any,
 ) -> dict[str, Any]:
-    """Play each on the same episodes of the first run's world, and return the differences with their intervals.
+    """Play several policies on the same test episodes, in the world of the first run among them, and compare them.
 
-    If that world has sides that all learn, and there is no `against`, everyone plays everyone instead and is rated.
+    If that world has several teams that all learn, and `against` is not given, the players play each other instead and
+    get ratings. The arguments that are not listed here are those of `evaluate`.
 
     Args:
-        players: Run folders, checkpoints, exports, functions or `"random"`, as a list or by name.
-        output: A picture to write: `.png`, `.svg` or `.pdf`.
-        metrics: Those that the picture shows. By default they are the score and the returns of the groups that learn.
+        players: Two or more run folders, checkpoints, exported safetensors files, functions or `"random"`, as a list or
+            as a dict by name. At least one must be a run or a checkpoint.
+        output: A plot to write, as `.png`, `.svg` or `.pdf`.
+        metrics: The metrics to plot. The default is the match score and the returns of the groups that learn.
 
-    The other arguments are those of `evaluate`.
+    Returns:
+        A dict with each player's results under `players`, the names of the main `metrics`, and a list of either the
+        `differences` between each pair, with 95% intervals, or the `matches` that they played.
     """
     sources, wanted, tables = _by_name(players), as_count(episodes), table_paths(records, decisions)
     picture = None if output is None else check_output_path(output, SUFFIXES).absolute()

@@ -30,15 +30,15 @@ def play(
     env: object = None,
     **overrides: Any,
 ) -> Path:
-    """Write a GIF of a run's policy playing, and return its path.
+    """Write a GIF of a run's policy playing, with one frame for each tick, and return the file's path.
+
+    The arguments that are not listed here are those of `evaluate`.
 
     Args:
-        run_dir: The run folder, or one of its checkpoints.
-        output: The file to write.
+        output: The `.gif` file to write.
         episodes: How many episodes to show.
-        ticks: Stop after this many frames, even in the middle of an episode (default: 500 an episode).
-        fps: Ticks a second, up to 50, which is the most that viewers show.
-        deterministic, best, against, trust_code, env, **overrides: As for `evaluate`.
+        ticks: Stop after this many frames, even in the middle of an episode. The default is 500 for each episode.
+        fps: Frames per second, from 0.1 to 50.
     """
     path, episodes = check_output_path(output, [".gif"]), as_count(episodes)
     ticks = as_count(_TICKS_PER_EPISODE * episodes if ticks is None else ticks)

@@ -35,17 +35,18 @@ def plot(
     env: object = None,
     **overrides: Any,
 ) -> Path:
-    """Write a picture, and return its path.
+    """Draw learning curves, or a timeline of one world's slots, and return the file's path.
 
     Args:
-        runs: Run folders. For a timeline it is one run, which its policy plays, or one config (or None), which
-            is played at random.
-        output: The file to write: `.png`, `.svg` or `.pdf`.
-        metrics: A panel for each of these. By default it is the one in `checkpoint.best_by`.
-        x: `decisions`, `env_steps`, `wall_seconds` or `update`.
+        runs: The run folders. Runs that differ only in their seed share a curve. A timeline takes one run, whose
+            policy plays, or one config, which is played with random actions. `None` is the default config.
+        output: The file to write, as `.png`, `.svg` or `.pdf`.
+        metrics: The metrics to draw, each in its own panel. The default is the one in `checkpoint.best_by`.
+        x: The horizontal axis: `decisions`, `env_steps`, `wall_seconds` or `update`.
         timeline: Draw what happens in each slot of one world, instead of learning curves.
         ticks: The length of the timeline.
-        env, **overrides: For a timeline, as for `train`.
+        env: The environment of a timeline, as for `train`.
+        **overrides: Config keys for a timeline, as for `train`.
     """
     path = check_output_path(output, SUFFIXES)
     target = path.absolute()  # an environment may change the working directory

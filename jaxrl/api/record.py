@@ -30,14 +30,14 @@ def record(
     env: object = None,
     **overrides: Any,
 ) -> Path:
-    """Play episodes, write them as demonstrations, and return the file's path.
+    """Play episodes, write them as demonstrations for imitation learning, and return the file's path.
+
+    The arguments that are not listed here are those of `evaluate`.
 
     Args:
-        player: A run folder, a checkpoint, an export, or a function of `(obs)` or `(obs, mask)`.
-        output: The CSV file to write.
-        config: The world, as for `train` or as a run's folder. A run needs none, and plays in its own.
-
-    The other arguments are those of `evaluate`.
+        player: A run folder, a checkpoint, an exported safetensors file, or a function of `(obs)` or `(obs, mask)`.
+        output: The CSV file to write. It gets a row for each decision.
+        config: The world to play in: a config as for `train`, or a run folder. By default a run plays in its own world.
     """
     path, wanted = check_output_path(output, [".csv"]).absolute(), as_count(episodes)
     policy = read_policy_source(player, best)

@@ -42,15 +42,15 @@ def sweep(
     signals: Sequence[Signal] | Mapping[str, Any] | None = None,
     **overrides: Any,
 ) -> list[Run]:
-    """Train each point of a grid with several seeds, print a table of the results, and return the runs.
+    """Train each combination of settings with several seeds, print a table of the results, and return every `Run`.
+
+    The arguments that are not listed here are those of `train`. Hooks and signals apply to every run.
 
     Args:
-        seeds: How many, from the config's `seed` on (default 3).
-        grid: Values by key, such as `{"ppo.learning_rate": [1e-3, 3e-3]}`. Every combination is run.
-        run_dir: It gets an ordinary run folder for each member.
-        jobs: How many members train at once, each in a process of its own. With 1 they train in this one.
-
-    The other arguments are those of `train`. The hooks are called for every member, and there is no callback.
+        seeds: How many seeds to train, counting up from the config's `seed`. The default is 3.
+        grid: The values to try for each config key, such as `{"ppo.learning_rate": [1e-3, 3e-3]}`.
+        run_dir: The sweep's folder, which gets an ordinary run folder for each run.
+        jobs: How many runs train at once, each in its own process. With 1, they all train in the calling process.
     """
     if cluster.process_count() > 1:
         raise ConfigError("A sweep has one process. Start one on each machine, each with its own seed.")

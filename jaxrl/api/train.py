@@ -19,17 +19,17 @@ T = TypeVar("T", Hook, Signal)
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run.
+    """A run that `train`, `sweep` or `clone` has written to disk.
 
     Attributes:
-        dir: Its folder, which `load_policy` and `evaluate` take.
+        dir: The run folder. Pass it to `evaluate`, `load_policy` or `export`.
     """
 
     dir: Path
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of its `metrics.jsonl`, one for each update."""
+        """The logged metrics, as one dict for each update. They are read from the run's `metrics.jsonl`."""
         return read_metrics(self.dir)
 
 
@@ -45,26 +45,25 @@ def train(
     signals: Sequence[Signal] | Mapping[str, Any] | None = None,
     **overrides: Any,
 ) -> Run:
-    """Train until `total_steps` decisions have been taken.
+    """Train a policy until its agents have made `total_steps` decisions, and return the `Run`.
 
-    After `jax.distributed.initialize`, every process calls this, and together they train one run.
+    To train one run in several processes, call `jax.distributed.initialize` and then this function in each of them.
 
     Args:
-        config: A YAML file (one of ML-Agents too), the name of a shipped config, or a dict. Without one, the
-            defaults apply; or, when resuming, the run's own config.
-        env: An `env.id`, an `env` section, an environment, or a function that makes one.
-        run_dir: The run's folder. By default it is a new one under `runs/`.
-        resume: Go on from the newest whole checkpoint in `run_dir`, or start if there is none.
-        callback: It is given each update's metrics. If it returns true, the run is saved and ends.
-        hooks: They act after each update, with the current policy, and may add metrics. A run that has some needs
-            them again in order to resume, or `hooks=[]` to go on without them.
-        signals: Extra rewards and losses. A run that has some needs them again in order to resume. A dict is
-            the config's section `signals` instead.
+        config: A YAML file in jaxrl's or ML-Agents' format, the name of a shipped config, or a dict. Without one, a new
+            run uses the defaults and a resumed run uses its stored config.
+        env: The environment: an `env.id`, a dict of `env` keys, an environment object, or a function that makes one.
+        run_dir: The run folder. The default is a new folder under `runs/`.
+        resume: Continue from the newest intact checkpoint in `run_dir`, or start the run if there is none.
+        callback: A function that gets each update's metrics. If it returns true, the run saves and stops.
+        hooks: `Hook` objects to call after each update. Pass them again when you resume, or `[]` to drop them.
+        signals: `Signal` objects, which add rewards or losses. Pass them again when you resume, or `[]` to drop them.
+            A dict is read as the config's `signals` section.
         **overrides: Config keys, such as `total_steps=1e6`, `ppo={"epochs": 4}` or `**{"ppo.epochs": 4}`.
 
     Raises:
         ConfigError: The config or the run folder is not usable.
-        ContractError: The environment breaks the slot contract.
+        ContractError: The environment returned something that the trainer cannot accept.
         KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
     """
     request = read_request(config, env, with_signals_section(overrides, signals), run_dir, resume)

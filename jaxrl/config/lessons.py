@@ -29,17 +29,17 @@ class Lesson(Section):
     value: Number | None = None
     """A constant. `3` is short for `{value: 3}`."""
     uniform: Annotated[list[Interval] | None, BeforeValidator(_one_or_more)] = None
-    """Drawn from `[low, high]`, or from a list of such intervals by their lengths."""
+    """Sample uniformly from `[low, high]`, or from a list of such intervals, weighted by their lengths."""
     normal: tuple[Number, NonNegative] | None = None
-    """Drawn with this `[mean, deviation]`."""
+    """Sample from a normal distribution with this `[mean, standard deviation]`."""
     choice: Annotated[list[Number], Field(min_length=1)] | None = None
-    """Drawn from this list."""
+    """Sample one of the numbers in this list."""
     until: Annotated[dict[str, Number], BeforeValidator(lambda v: flatten(v) if isinstance(v, Mapping) else v)] = {}
-    """The lesson ends once all of these are reached: `progress` (0 to 1), a group's `NAME/decisions`, or any metric
-    that `checkpoint.best_by` takes, as in `{life_return: 0.8}`."""
+    """The lesson ends once all of these thresholds are reached, as in `{life_return: 0.8}`. A key is `progress` (0 to
+    1), a group's `NAME/decisions`, or any metric that `checkpoint.best_by` takes."""
     window: Count = 100
-    """How many of the lesson's latest lives or episodes those metrics are averaged over, at least. It is
-    never fewer than are under way at once."""
+    """The metrics in `until` are averaged over at least this many of the lesson's latest lives or episodes, and never
+    over fewer than run at the same time."""
 
     @model_validator(mode="before")
     @classmethod

@@ -24,7 +24,7 @@ NOT_IN_WEIGHTS = ("teammates", "init", "initial_std", "precision")  # network ke
 class SignalConfig(Section):
     strength: NonNegative
     steps: Count | None = None
-    """`strength` falls linearly, to zero at this many decisions. With `null` it stays."""
+    """`strength` falls linearly to zero over this many decisions. With `null` it stays constant."""
 
     def strength_at(self, decisions: int) -> float:
         return self.strength * max(1 - decisions / self.steps, 0) if self.steps else self.strength
@@ -32,9 +32,9 @@ class SignalConfig(Section):
 
 class IntrinsicConfig(SignalConfig):
     strength: NonNegative = 0.01
-    """What a decision earns that leads to twice the usual novelty, in spreads of the world's own returns."""
+    """The bonus for reaching twice the mean novelty, in standard deviations of the world's own returns."""
     gamma: Fraction = 0.99
-    """The discount of this bonus, per decision."""
+    """The discount factor of this bonus, per decision."""
 
 
 class ImitationConfig(SignalConfig):
@@ -44,19 +44,19 @@ class ImitationConfig(SignalConfig):
 
 class GailConfig(ImitationConfig):
     strength: NonNegative = 0.01
-    """The weight of its reward, in the units of the world's own. A decision that might as well be the expert's earns
-    0.69 times this."""
+    """The weight of the GAIL reward, in the units of the world's reward. A decision that the discriminator cannot tell
+    from the expert's earns 0.69 times this."""
     use_actions: bool = True
-    """Compare observations and actions, and not observations alone."""
+    """Show the discriminator the actions as well as the observations."""
     learning_rate: Positive | None = None
-    """Of the discriminator. `null` is the policy's."""
+    """The discriminator's learning rate. With `null` it is the policy's."""
 
 
 class CloningConfig(ImitationConfig):
     strength: NonNegative = 1
-    """The weight of its loss, beside PPO's."""
+    """The weight of the cloning loss, which is added to PPO's loss."""
     steps: Count | None = 100_000
-    """`strength` falls linearly, to zero at this many decisions. With `null` it stays."""
+    """`strength` falls linearly to zero over this many decisions. With `null` it stays constant."""
 
 
 def _switch(value: object) -> object:
@@ -65,19 +65,19 @@ def _switch(value: object) -> object:
 
 class SignalsConfig(Section):
     auto: bool = True
-    """Turn on `rnd` for a while and keep all actions in use, if the world's rewards
-    [lead nowhere](learning.md#exploration). It is off where any other signal is given."""
+    """Turn on [exploration](learning.md#exploration) for a while if the world's rewards give nothing to learn from.
+    Setting any other key of `signals`, or passing your own signal, turns this off."""
     rnd: Annotated[IntrinsicConfig | None, BeforeValidator(_switch)] = None
-    """A [bonus](learning.md#exploration) for observations unlike those seen so far. `true` turns it on, as does
-    setting any of its keys."""
+    """Random network distillation: a [bonus](learning.md#exploration) for observations unlike those seen so far. `true`
+    turns it on, as does setting any of its keys."""
     curiosity: Annotated[IntrinsicConfig | None, BeforeValidator(_switch)] = None
-    """The same for actions whose effect was not foreseen. It has the keys of `rnd`."""
+    """A bonus for actions whose effect a learnt model did not predict. It has the same keys as `rnd`."""
     gail: Annotated[GailConfig | None, BeforeValidator(_switch)] = None
-    """A [reward](imitation.md#during-ppo) for decisions that look like those of demonstrations."""
+    """GAIL: a [reward](imitation.md#during-ppo) for decisions that resemble those in demonstrations."""
     cloning: Annotated[CloningConfig | None, BeforeValidator(_switch)] = None
-    """A [loss](imitation.md#during-ppo) for acting otherwise than demonstrations do."""
+    """Behavioural cloning: a [loss](imitation.md#during-ppo) for acting differently from demonstrations."""
     world_reward: bool = True
-    """Learn from the world's rewards. Without them only the signals teach, and the world's are still reported."""
+    """Learn from the world's rewards. With `false` only the signals teach, but the rewards are still logged."""
 
     @model_validator(mode="before")
     @classmethod
@@ -116,44 +116,45 @@ class EnvConfig(Section):
     """[Another interpreter](python-environments.md#in-its-own-interpreter) for a Python environment, such as
     `sim-venv/bin/python`. It needs neither jaxrl nor JAX."""
     kwargs: Annotated[dict[str, object], Named] = {}
-    """Keyword arguments for the world's factory."""
+    """Keyword arguments for the function or class that makes the environment."""
     wrappers: Annotated[list[Any], BeforeValidator(read_wrappers)] = []
     """[Wrappers](environments.md#wrappers) for each world, innermost first. Each is `package.module:Wrapper` or
     `FILE.py:Wrapper`, alone or with a dict of its arguments."""
     params: Annotated[dict[str, Lessons], Named] = {}
-    """Named numbers that reach the world as it runs. Each is a constant, a sampler such as `{uniform: [0, 2]}`,
-    or a list of lessons."""
+    """Named numbers that are passed to the world while it runs, for curricula and randomisation. Each is a constant, a
+    sampler such as `{uniform: [0, 2]}`, or a list of lessons."""
     num_envs: Count = 64
-    """How many worlds run side by side. For Unity it is the number of builds, and 1 unless it is set. Python
-    worlds are [fewer](learning.md#keys-that-follow-the-world). On an accelerator, a run of JAX worlds
-    [chooses](accelerators.md#sizes) this, `ppo.rollout_length` and `ppo.minibatch_size`, unless one of them is set."""
+    """How many worlds run side by side. Python worlds have a [lower default](learning.md#keys-that-follow-the-world).
+    For Unity it is the number of builds, by default 1. On an accelerator, a run of JAX worlds
+    [chooses](accelerators.md#sizes) this key, `ppo.rollout_length` and `ppo.minibatch_size`, unless you set one of
+    them."""
     capacity: Count | None = None
-    """For a Python environment: the most agents that a world may hold at once. Unset, it is inferred and
-    grows when more appear, at the price of a rare recompilation."""
+    """The most agents that a Python world may hold at once. With `null` the capacity is inferred, and it grows when
+    more agents appear, which costs a recompilation."""
     workers: Whole = 0
-    """For a Python environment: how many processes step the worlds. With 0 the trainer's own does, but
-    `python` always has one."""
+    """How many worker processes step the worlds of a Python environment. With 0 they run in the trainer's process,
+    except that `env.python` always uses at least one worker."""
     worker_timeout: Positive = 60
-    """A worker that takes longer than this many seconds over a tick is restarted."""
+    """A worker is restarted if one tick takes longer than this many seconds."""
     max_restarts: Whole = 10
     """The run saves and stops when workers or Unity builds need more restarts than this within an hour."""
     max_episode_ticks: Count | None = None
-    """Truncates an episode after this many ticks, for a world that may never end. A Unity scene is reset whole."""
+    """Truncate each episode after this many ticks, for a world that may never end. In Unity the whole scene resets."""
     duration: str | None = None
     """The entry of `info` that says how long each step took, where [steps vary in length](learning.md#time). A
     `SlotEnv` gives `TimeStep.duration` instead."""
     shared_reward: bool = False
-    """The per-agent reward is really the team's: its mean over the members becomes the team reward, which
-    a member goes on earning after its death."""
+    """Treat the agents' rewards as one team reward, which is their mean over the team's members. A member goes on
+    earning it after its death."""
     teams: Annotated[dict[str, Patterns], Named] = {}
-    """For a world with named agents: team names, each with its agents' id patterns, such as
-    `{red: "red_*", blue: "blue_*"}`. Without it, all agents are one team."""
+    """The teams of a world with named agents, each with patterns that match its agents' ids, such as
+    `{red: "red_*", blue: "blue_*"}`. By default all agents are in one team."""
     mask: Annotated[str, AfterValidator(_mask_path)] | None = None
-    """Where the [action mask](python-environments.md#masks-and-observations) is, if it is in none of the usual places:
+    """Where to read the [action mask](python-environments.md#masks-and-observations), if it is not found automatically:
     `obs.KEY` or `info.KEY`, with more dots for nested keys."""
     on_empty_mask: Annotated[Literal["error", "allow"], Word] = "error"
-    """What to do when a mask forbids every action of a branch: stop, or allow them all and count it in
-    the metric `empty_masks`."""
+    """What to do when a mask forbids every action of a branch: stop with an error, or allow all the actions and count
+    the case in the metric `empty_masks`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -169,53 +170,55 @@ class EnvConfig(Section):
 
 class NetworkConfig(Section):
     hidden: Count = 128
-    """The width of every layer."""
+    """The number of units in each hidden layer."""
     layers: Annotated[Whole, Field(le=_MOST_LAYERS)] = 1
-    """How many dense layers come before the memory. With 0 it reads the encoded observation directly."""
+    """How many dense layers come before the memory. With 0, the memory reads the encoded observation directly."""
     layer_norm: bool = True
-    """[Normalise](learning.md#scales) the units of the dense layers and of the critic's head, so that no prediction
-    grows without limit."""
+    """Apply [LayerNorm](learning.md#scales) in the dense layers and the critic's head, so that value predictions cannot
+    grow without limit."""
     encoders: Annotated[dict[str, str], BeforeValidator(_dotted)] = {}
-    """Encoders for parts of the observation (`obs`, or `obs.KEY`), where the one chosen from the space is not
-    wanted: `mlp`, `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
+    """Replaces the automatic choice of encoder for parts of the observation (`obs`, or `obs.KEY`). Each value is `mlp`,
+    `cnn`, `embedding`, `attention`, or your own module as `FILE.py:Module`."""
     pointers: Annotated[dict[str, str] | None, BeforeValidator(lambda value: value and _dotted(value))] = None
-    """Branches of the action that [choose a row](networks.md#pointers) of a list of entities, as in
-    `{action.target: obs.enemies}`. With `null`, any branch whose size fits a list can learn to. `{}` turns that off."""
+    """Action branches that [choose a row](networks.md#pointers) of a list of entities, as in
+    `{action.target: obs.enemies}`. With `null`, any branch whose size fits a list can learn to do so. `{}` turns
+    pointers off."""
     channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
-    """Which axis of a [picture](networks.md#pictures) holds its channels or frames. `square` is the narrower guess
-    that runs of format version 1 keep."""
+    """Which axis of an [image](networks.md#pictures) holds its channels or frames. `square` is a stricter form of
+    `auto`, which runs of format version 1 keep."""
     cnn: Annotated[Literal["small", "wide", "residual", "fine", "none"], Word] = "small"
-    """[Which network](networks.md#pictures) a picture gets. With `none` it is read as a flat vector."""
+    """The [convolutional network](networks.md#pictures) for images. With `none`, an image is read as a flat vector."""
     goals: bool = True
-    """Let Unity's goal sensors [scale](networks.md#goals) the units of the dense layers, beside being read."""
+    """Let Unity's goal sensors [scale](networks.md#goals) the units of the dense layers, as well as being inputs."""
     memory: Annotated[Literal["lstm", "gru", "mingru", "traces", "none"], Word, WrapValidator(_or_reference)] = "lstm"
-    """What an agent remembers with, from its birth to its end. It may also be [your own](extending.md#a-memory), as
+    """The recurrent cell, whose state lasts for one life. It may also be [your own](extending.md#a-memory), as
     `FILE.py:Module`."""
     memory_units: Count | None = None
-    """The width of the memory. `null` is `hidden`."""
+    """The number of units in the memory. With `null` it is `network.hidden`."""
     memory_layers: Annotated[Count, Field(le=_MOST_LAYERS)] = 2
     """How many layers `mingru` and `traces` stack. The other memories have one."""
     critic: Annotated[Literal["shared", "separate", "world_state", "team"], Word] = "shared"
-    """`shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the cost.
-    `world_state` is separate and also reads the environment's `world_state`. `team` is separate and also
-    attends over what the living team-mates observe."""
+    """What the critic reads. `shared` reads the actor's memory. `separate` has its own encoder and memory, at twice the
+    cost. `world_state` is separate and also reads the environment's `world_state`. `team` is separate and also attends
+    over the observations of living team-mates."""
     teammates: Count = 8
-    """How many team-mates of each group a `team` critic attends over, at most. It is always told their number."""
+    """The most team-mates from each group that a `team` critic attends over. It is always told how many there are."""
     precision: Annotated[Literal["float32", "bfloat16"], Word] = "float32"
-    """Of the hidden layers' matrix products, and on an [accelerator](accelerators.md#precision) of their outputs too.
-    Unless it is set, a run on a card from Ampere on takes `bfloat16`. Weights and sums stay float32, as do loaded and
-    exported policies."""
+    """The precision of the hidden layers' matrix products, and on an [accelerator](accelerators.md#precision) of their
+    outputs too. On NVIDIA GPUs from Ampere on, the default is `bfloat16`. Weights, sums, and loaded or exported
+    policies are always float32."""
     normalize_observations: bool = True
-    """Scale Box observations by the running mean and variance of those that were decided on."""
+    """Normalise Box observations by the running mean and variance of those on which agents decided."""
     least_spread: Annotated[float, Field(ge=1e-15, le=1e15)] = 1e-10
-    """An observation that varies by less is [not magnified](learning.md#scales) to a spread of 1."""
+    """The smallest standard deviation that [normalisation](learning.md#scales) divides an observation by."""
     normalize_values: bool = True
-    """Let the critic predict in units of the returns' running spread, so that reward scale does not matter."""
+    """Normalise the critic's targets by the returns' running moments (PopArt), so that reward scale does not matter."""
     init: Literal["orthogonal", "fan_in"] = "orthogonal"
-    """`fan_in` starts with larger weights, as ML-Agents does, which suit its small learning rates."""
+    """How the weights are initialised. `fan_in` gives larger ones, as in ML-Agents, to suit its small learning
+    rates."""
     initial_std: Positive = 0.6
-    """The starting spread of continuous actions, where 1 is half the range of a bounded Box. With more than two
-    of them it is [lower](learning.md#keys-that-follow-the-world)."""
+    """The initial standard deviation of continuous actions, where 1 is half the range of a bounded Box. With more than
+    two continuous actions the default is [lower](learning.md#keys-that-follow-the-world)."""
 
     @property
     def users_code(self) -> list[str]:
@@ -229,59 +232,60 @@ class NetworkConfig(Section):
 
 class PPOConfig(Section):
     rollout_length: Count = 64
-    """Ticks of every world between updates. [Rules](learning.md#keys-that-follow-the-world) may choose another."""
+    """Ticks of each world between updates. The default
+    [depends on the world](learning.md#keys-that-follow-the-world)."""
     stagger: bool = True
-    """Bring worlds [out of step](learning.md#worlds-in-step) if all their episodes have one length, above
-    `rollout_length` and 100 ticks."""
+    """[Desynchronise the worlds](learning.md#worlds-in-step) if all their episodes have the same length, and that
+    length is above both `rollout_length` and 100 ticks."""
     overlap: bool = False
-    """In Python worlds, [learn while the next rollout is played](python-environments.md#overlap), with weights that are
-    one update old."""
+    """In Python worlds, [learn while the next rollout is played](python-environments.md#overlap). That rollout uses
+    weights that are one update old."""
     sequence_length: Count = 16
-    """Decisions in a packed row, which is how far gradients flow back through the memory. The memory
-    itself lasts for the whole life."""
+    """How many decisions gradients flow back through the memory (truncated BPTT), which is the length of a packed row.
+    The memory itself lasts for the whole life."""
     minibatch_size: Count = 1024
-    """Decisions in a gradient step, at most. It is rounded down to whole rows, and is at least one row.
-    [Rules](learning.md#keys-that-follow-the-world) may choose another."""
+    """The most decisions in one gradient step. It is rounded down to a multiple of `sequence_length`, and is at least
+    that. The default [depends on the world](learning.md#keys-that-follow-the-world)."""
     epochs: Count = 2
-    """How often each decision is trained on. In Python worlds it is 4."""
+    """How many times each decision is trained on. In Python worlds the default is 4."""
     optimizer: Annotated[Literal["adam", "muon"], Word] = "adam"
-    """`muon` orthogonalises the steps of the hidden matrices. Each step costs more, so it is the default only
-    where it [needs fewer decisions](results.md#ablations): for images, and in Python worlds for continuous actions."""
+    """`muon` orthogonalises the updates of the hidden matrices. Its steps cost more, so it is the default only where it
+    needs fewer decisions: for images, and for continuous actions in Python worlds."""
     learning_rate: NonNegative = 2e-3
-    """The step size at the start of the run."""
+    """The learning rate at the start of the run."""
     learning_rate_schedule: Schedule = "linear"
-    """`linear` and `cosine` fall to zero at `total_steps`."""
+    """How the learning rate changes. `linear` and `cosine` reach zero at `total_steps`."""
     gamma: Fraction = 0.99
-    """The discount for the [usual time](learning.md#time) between an agent's decisions."""
+    """The discount factor, for the [mean time](learning.md#time) between an agent's decisions."""
     gae_lambda: Fraction = 0.95
-    """How far advantages trust real rewards (1) over the critic (0)."""
+    """The λ of generalised advantage estimation. 1 relies on observed rewards, and 0 on the critic."""
     pool_rewards: bool = False
-    """Learn as if each agent's own reward were its team's, so that it also earns its team-mates'. Reported returns
-    stay as they are."""
+    """Train as if each agent's own reward were a team reward, so that it also earns its team-mates' rewards. The logged
+    returns do not change."""
     advantage_floor: NonNegative = 0.25
-    """Advantages are divided by their spread, but by no less than this many spreads of the returns, so that the
-    critic's noise is not taken for a signal."""
+    """Advantages are divided by their standard deviation, or by this fraction of the returns' standard deviation if
+    that is larger. It keeps the critic's noise from being magnified."""
     clip: Positive = 0.2
-    """How far an action's probability ratio may move from 1 before its gradient stops."""
+    """PPO's clipping range: how far an action's probability ratio may move from 1 before its gradient stops."""
     clip_schedule: Schedule = "constant"
-    """As `learning_rate_schedule`, for `clip`."""
+    """How `clip` changes. `linear` and `cosine` reach `final_clip` at `total_steps`."""
     final_clip: NonNegative = 0
-    """Where a falling `clip` ends."""
+    """The value of `clip` at the end of a `linear` or `cosine` schedule."""
     entropy_coef: NonNegative = 0.015
-    """The weight of the bonus for keeping actions varied. With continuous actions it is 0.01."""
+    """The weight of the entropy bonus. With continuous actions the default is 0.01."""
     entropy_coef_schedule: Schedule = "constant"
-    """As `learning_rate_schedule`, for `entropy_coef`. With continuous actions it is `linear`."""
+    """How `entropy_coef` changes, as for the learning rate. With continuous actions the default is `linear`."""
     value_coef: NonNegative = 0.5
     """The weight of the critic's loss."""
     adam_epsilon: Positive = 1e-5
-    """Added to the root of Adam's mean square. Weights whose gradients are smaller than this learn more slowly."""
+    """Adam's ε. Weights whose gradients are smaller than this learn more slowly."""
     max_grad_norm: Positive | None = 0.5
-    """Gradients are scaled down to this global norm. `null` turns that off."""
+    """Gradients are clipped to this global norm. `null` turns clipping off."""
     target_kl: Positive | None = None
     """Ends an update early, once a minibatch's approximate KL divergence passes 1.5 times this."""
     max_skipped_steps: Whole = 100
-    """A gradient step that is not finite is skipped. The run stops after more than this many are skipped
-    with no clean update between them."""
+    """A gradient step that is not finite is skipped. The run stops if more than this many are skipped before an update
+    has none."""
 
 
 def _player(value: object) -> object:
@@ -292,17 +296,17 @@ def _player(value: object) -> object:
 
 class GroupConfig(Section):
     agents: Patterns = []
-    """For a world with named agents: the id patterns of this group's, such as `archer_*`. Agents that
+    """Patterns that match the ids of this group's agents, such as `archer_*`, in a world with named agents. Agents that
     match no group are grouped by their spaces."""
     random: bool = False
-    """The group picks random allowed actions and learns nothing: a baseline, or an opponent."""
+    """The group takes random allowed actions and does not learn. Use it as a baseline or an opponent."""
     plays: Annotated[Any, BeforeValidator(_player)] = None
-    """[Who plays the group](evaluation.md#frozen-and-scripted-players), which then learns nothing: an earlier run's
-    folder or checkpoint, an exported safetensors file, or a function as `FILE.py:function`."""
+    """A [fixed player](evaluation.md#frozen-and-scripted-players) for the group, which then does not learn: a run
+    folder, a checkpoint, an exported safetensors file, or a function as `FILE.py:function`."""
     network: Annotated[dict[str, object], Named] = {}
     """`network` keys that differ for this group."""
     signals: Annotated[dict[str, object], Named] = {}
-    """`signals` keys that differ for this group. Each signal is given whole, or as `null` to do without it."""
+    """`signals` keys that differ for this group. A signal given here replaces the shared one, and `null` removes it."""
     ppo: Annotated[dict[str, object], Named] = {}
     """`ppo` keys that differ for this group, except `rollout_length`, `stagger` and `overlap`. Groups in one team
     share `gamma` and `gae_lambda`."""
@@ -316,25 +320,25 @@ class GroupConfig(Section):
 
 class SelfPlayConfig(Section):
     enabled: bool = False
-    """Train one team against past policies on the others. `self_play: true` turns it on, as does setting any
-    other key here."""
+    """Train one team while past policies play the others. `self_play: true` turns it on, as does setting any other key
+    in this section."""
     pool_size: Count = 10
-    """How many past policies can be met. A new one replaces the oldest."""
+    """How many past policies are kept as opponents. A new one replaces the oldest."""
     snapshot_every: Count | None = None
-    """Decisions between additions to the pool. `null` is a twentieth of `total_steps`."""
+    """Decisions between additions to the pool. With `null` it is a twentieth of `total_steps`."""
     latest_share: Fraction = 0.5
     """The share of episodes in which the opponent is the latest policy itself."""
     sampling: Annotated[Literal["uniform", "hardest"], Word] = "uniform"
     """How a past opponent is drawn. `hardest` favours those that the latest policy does worst against."""
     turn_length: Count | None = None
-    """Teams take turns to learn, for this many decisions each. With `null` the side is drawn for each episode."""
+    """Teams take turns to learn, for this many decisions each. With `null`, each episode draws the team that learns."""
     both_sides: bool = False
-    """While teams take turns, the others learn too from the episodes in which the latest policy plays them. A Unity
-    scene turns it on if all its teams have the same behaviours."""
+    """While teams take turns, also learn from the other teams in episodes where the latest policy plays them. It is
+    turned on for a Unity scene whose teams all have the same behaviours."""
     initial_elo: Number = 1200
-    """Everyone's first rating."""
+    """The Elo rating at the start of the run."""
     elo_k: Positive = 16
-    """The most that one match can move a rating."""
+    """Elo's K factor: the most that one match can change a rating."""
 
     @model_validator(mode="before")
     @classmethod
@@ -344,13 +348,14 @@ class SelfPlayConfig(Section):
 
 class EvalConfig(Section):
     every: Count | None = None
-    """[Evaluate](evaluation.md#during-training) the current policy after this many decisions, and at the end."""
+    """[Evaluate](evaluation.md#during-training) the policy at this interval, in decisions, and at the end of the
+    run."""
     episodes: Count = 32
     """How many episodes each evaluation plays. They are the same every time."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
-    """Chooses those episodes, whatever the run's own `seed`."""
+    """The seed that chooses the evaluation's episodes. It is independent of the run's `seed`."""
     deterministic: bool = False
-    """Take the most likely actions instead of drawing them."""
+    """Take the most likely actions instead of sampling them."""
     patience: Count | None = None
     """Stop the run after this many evaluations in a row that do not beat the best."""
     kwargs: Annotated[dict[str, object], Named] = {}
@@ -359,35 +364,36 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every_seconds: NonNegative = 60
-    """The time between checkpoints. 0 saves after every update. A run always saves when it ends."""
+    """Seconds between checkpoints. 0 saves after every update. A run always saves when it ends."""
     keep: Count = 3
     """How many checkpoints to keep. Each also holds the best policy so far."""
     best_by: str | None = None
-    """The metric, smoothed over about ten updates, whose highest value marks the best policy:
-    `episode_return`, `life_return` or `life_length`, the last two also with `ended_` or `cut_` in front, a group's own
-    as `NAME/life_return`, or one of the environment's `stats`. As `eval/NAME` it is that of an evaluation, unsmoothed.
-    `null` is `episode_return`, or under self-play `elo`; with `eval.patience` it is `eval/episode_return` or
-    `eval/score`. A default return is that of [the groups that learn](runs.md#the-best-policy)."""
+    """The metric whose highest value, smoothed over about ten updates, marks the
+    [best policy](runs.md#the-best-policy). It can be `episode_return`, `life_return` or `life_length` (the last two
+    also with the prefix `ended_` or `cut_`), a group's metric such as `NAME/life_return`, or one of the environment's
+    `stats`. `eval/NAME` uses an evaluation's metric, without smoothing. The default is the `episode_return` of the
+    groups that learn, or `elo` under self-play. With `eval.patience`, those defaults become `eval/episode_return` and
+    `eval/score`."""
 
 
 class WandbConfig(Section):
     project: str | None = None
-    """Also log the metrics to this Weights & Biases project. It needs the extra `wandb`, whose own `WANDB_*`
-    variables set the rest."""
+    """Also log the metrics to this Weights & Biases project. It needs the extra `wandb`. Use the `WANDB_*` environment
+    variables for other settings."""
 
 
 class Config(Section):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
-    """Seeds the weights, the worlds and the actions."""
+    """The random seed of the weights, the worlds and the actions."""
     total_steps: Count = 1_000_000
-    """The run ends with the update that reaches this many decisions. A run that [sizes itself](accelerators.md#sizes)
-    raises it too, unless it is set."""
+    """The training budget, in decisions. The run ends with the update that reaches it. The default is higher in a run
+    that [chooses its sizes](accelerators.md#sizes) on an accelerator."""
     platform: Annotated[Literal["auto", "cpu", "gpu", "tpu"], Word] = "auto"
-    """What to run on. `auto` takes a GPU or TPU when there is one."""
+    """The kind of device to train on. `auto` uses a GPU or TPU if there is one."""
     devices: Count | None = None
-    """The most devices that each process uses. `null` is all of them."""
+    """The most devices that each process uses. With `null` it uses all of them."""
     init_from: str | None = None
-    """An earlier run's folder, or one of its checkpoints, whose weights a new run starts from."""
+    """A run folder, a checkpoint or an exported safetensors file whose weights the new run starts from."""
     env: EnvConfig = EnvConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()

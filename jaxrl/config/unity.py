@@ -23,31 +23,31 @@ Words = Annotated[list[str], BeforeValidator(lambda v: [str(word) for word in v]
 
 class UnityConfig(Section):
     buffer_size: Count | None = None
-    """Decisions of the busiest behaviour between updates. It sets `ppo.rollout_length` from how fast the scene
-    decides at the start. The run's `config.yaml` then holds that length instead."""
+    """Decisions of the busiest behaviour between updates. It is converted to a `ppo.rollout_length`, from the scene's
+    rate of decisions at the start, and the run's `config.yaml` stores that length."""
     padded_to: Count | None = None
-    """With memory, ML-Agents pads each life to a multiple of this, and counts the padding in its buffer and batch. So
-    `buffer_size` and `ppo.minibatch_size` shrink once, by up to four times, to suit the lives seen at the start."""
+    """With memory, ML-Agents pads each life to a multiple of this and counts the padding. To match it, `buffer_size`
+    and `ppo.minibatch_size` are reduced by up to four times, to suit the lives seen at the start."""
     model_every: Count | None = None
-    """Also leave `BEHAVIOUR/BEHAVIOUR-DECISIONS.onnx` after this many of a behaviour's decisions, and at the end. The
-    last `checkpoint.keep` of them stay."""
+    """Also write `BEHAVIOUR/BEHAVIOUR-DECISIONS.onnx` at this interval, in a behaviour's decisions, and at the end. The
+    last `checkpoint.keep` of these files are kept."""
     package_version: Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))] = None
-    """Of the scene's `com.unity.ml-agents`, as a run found it. The [model](unity.md#the-model-file) suits it."""
+    """The scene's version of `com.unity.ml-agents`, which a run records for its [model](unity.md#the-model-file)."""
     float_images: Annotated[Literal["auto", "declared"], Word] = "auto"
-    """Packages 3.0.0 to 4.0.0 send an uncompressed image with its channels last, and declare them first. `auto` allows
-    for that. `declared` does not, which suits a package with the fix, and is what runs of format version 1 keep."""
+    """Packages 3.0.0 to 4.0.0 declare uncompressed images as channels first, but send them channels last. `auto`
+    corrects for that. `declared` does not: it suits a fixed package, and runs of format version 1 keep it."""
     sac_as_ppo: bool = False
-    """Train the behaviours of a trainer config that ask for SAC by PPO, with ML-Agents' defaults for that."""
+    """If a trainer config asks for SAC, train those behaviours with PPO and ML-Agents' PPO defaults instead."""
     args: Words = []
-    """More command-line arguments for a build."""
+    """Extra command-line arguments for a build."""
     no_graphics: bool = False
     """Start builds without rendering. Cameras then see nothing."""
     time_scale: Positive = 20
     """Unity's `Time.timeScale`."""
     width: Int32 = 84
-    """Of a build's window."""
+    """The width of a build's window, in pixels."""
     height: Int32 = 84
-    """Of a build's window."""
+    """The height of a build's window, in pixels."""
     quality_level: Int32 = 5
     """The index for `QualitySettings.SetQualityLevel`."""
     target_frame_rate: Int32 = -1
@@ -61,11 +61,11 @@ class UnityConfig(Section):
     host: str = "127.0.0.1"
     """The address to listen on. The protocol has no authentication, so whoever can reach it can play the scene."""
     editor_port: Port = 5004
-    """The port that the Editor dials, as in its ML-Agents project settings."""
+    """The port that the Editor connects to, as set in its ML-Agents project settings."""
     base_port: Port | None = None
-    """Builds take the first free ports from here on. With `null` the system chooses."""
+    """Builds use the first free ports from this one on. With `null` the operating system chooses."""
     timeout: Positive = 60
-    """Seconds for a build to connect, and to ask for each decision. The Editor is waited for without limit."""
+    """Seconds to wait for a build to connect, and for each of its requests. The Editor has no time limit."""
 
 
 def release(package_version: str | None) -> tuple[int, ...]:

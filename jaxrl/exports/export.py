@@ -51,15 +51,15 @@ def export(
     best: bool = False,
     trust_code: bool = False,
 ) -> Path:
-    """Write one group's policy to a file, and return its path.
+    """Write one group's policy to a file, after checking that it acts like the trained one, and return the path.
 
     Args:
         run_dir: The run folder, or one of its checkpoints.
         output: The file to write.
-        format: `onnx`, `unity`, `stablehlo` or `safetensors`. By default it is the file's suffix.
-        group: Whose policy, if the run has several groups.
-        best: Take the best policy by `checkpoint.best_by`, instead of the latest.
-        trust_code: Allow importing the encoders and the memory that the run names as `FILE.py:Module`.
+        format: `onnx`, `unity`, `stablehlo` or `safetensors`. The default is the suffix of `output`.
+        group: The group whose policy to export. It is required if the run has several.
+        best: Use the policy that scored best on `checkpoint.best_by`, instead of the latest.
+        trust_code: Allow importing the custom encoders or memory that the run names as `FILE.py:Module`.
     """
     path = check_output_path(output)
     kind = (format or path.suffix[1:]).lower()

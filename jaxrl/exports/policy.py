@@ -125,13 +125,13 @@ def _stack(like: jax.ShapeDtypeStruct, *parts: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Inspection:
-    """A policy's action distribution and value for one agent's observation.
+    """What `Policy.inspect` returns for one agent: its action distribution and its value.
 
     Attributes:
-        probabilities: An array for each branch of the discrete actions, which is 0 where the mask forbids one.
+        probabilities: An array for each branch of the discrete actions. A masked action has a probability of 0.
         mean: The means of the continuous actions, in the units of their space and before clipping to its bounds.
-        std: Their standard deviations.
-        value: The discounted return that the critic expects, the team's included. It is None for an exported file,
+        std: The standard deviations of the continuous actions.
+        value: The discounted return that the critic expects, including the team's. It is `None` for an exported file,
             which has no critic, and for a critic that reads more than the agent's observation.
     """
 
@@ -142,11 +142,11 @@ class Inspection:
 
 
 class Policy:
-    """Get one from `load_policy`. It keeps each agent's memory from its first `act` until `forget`.
+    """A trained policy, from `load_policy`. It keeps each agent's memory from its first `act` until `forget`.
 
     Attributes:
-        observation_space: What one agent sees.
-        action_space: What one agent does.
+        observation_space: The Gymnasium space of one agent's observation.
+        action_space: The Gymnasium space of one agent's action.
     """
 
     def __init__(self, model: Model, weights: Weights, seed: int, has_critic: bool = True) -> None:
@@ -162,13 +162,13 @@ class Policy:
     def act(
         self, obs: Mapping[AgentId, object], masks: Mapping[AgentId, object] | None = None, deterministic: bool = False
     ) -> dict[AgentId, Any]:
-        """One decision for each agent in `obs`, as its environment takes it. Others keep their memory.
+        """Return an action for each agent in `obs`, by id, and advance its memory. Agents that are left out wait.
 
         Args:
-            obs: Each deciding agent's observation, by id, as the environment gives it.
-            masks: Action masks by id; True = allowed. The default is the observation's own `action_mask` entry, or
-                the one that `env.mask` names.
-            deterministic: Take the most likely action instead of drawing one.
+            obs: The observation of each deciding agent, by id, as the environment gives it.
+            masks: Action masks by id, in which true means allowed. The default is the observation's `action_mask`
+                entry, or the entry that `env.mask` names.
+            deterministic: Take the most likely action instead of sampling one.
         """
         if not (rows := self._read_all("act", obs, masks)):
             return {}
@@ -179,7 +179,7 @@ class Policy:
     def inspect(
         self, obs: Mapping[AgentId, object], masks: Mapping[AgentId, object] | None = None
     ) -> dict[AgentId, Inspection]:
-        """What `act` would draw each agent's action from, and its value. No memory and no later draw changes."""
+        """Return an `Inspection` for each agent in `obs`, by id. It changes no memory and no later sampled action."""
         if not (rows := self._read_all("inspect", obs, masks)):
             return {}
         _, _, *arrays, values = self._step(rows, self._key, deterministic=True)[1]
@@ -190,19 +190,19 @@ class Policy:
         return inspections
 
     def forget(self, agent: Hashable) -> None:
-        """The agent's life is over. If its id comes back, it starts with a fresh memory."""
+        """Drop an agent's memory. Call it when the life ends, so that the id starts afresh if it is used again."""
         self._memories.pop(agent, None)
 
     def forget_all(self) -> None:
-        """Everyone's life is over, as at the end of an episode."""
+        """Drop the memories of all agents. Call it at the end of an episode."""
         self._memories.clear()
 
     def get_memories(self) -> dict[Any, np.ndarray]:
-        """A copy of each remembered agent's memory, by id."""
+        """Return a copy of each agent's memory, as an array by id."""
         return {agent: memory.copy() for agent, memory in self._memories.items()}
 
     def set_memories(self, memories: Mapping[AgentId, ArrayLike]) -> None:
-        """Go back to what `get_memories` gave. Lists work as well as arrays. Agents that are left out are forgotten."""
+        """Restore memories from `get_memories`, as arrays or lists. Agents that are left out are forgotten."""
         if not isinstance(memories, Mapping):
             raise ContractError("set_memories takes a dict by agent id, as get_memories gives it.")
         self._memories = {agent: self._read_memory(agent, memory) for agent, memory in memories.items()}
@@ -245,14 +245,14 @@ def load_policy(
     seed: int = 0,
     trust_code: bool = False,
 ) -> Policy:
-    """Open a trained policy. The environment need not be installed.
+    """Load a trained policy and return it as a `Policy`. The environment does not have to be installed.
 
     Args:
         path: A run folder, one of its checkpoints, or an exported safetensors file.
-        group: Whose policy, if the run has several groups.
-        best: Take the best policy by `checkpoint.best_by`, instead of the latest.
-        seed: Seeds the draws of actions.
-        trust_code: Allow importing the encoders and the memory that it names as `FILE.py:Module`.
+        group: The group whose policy to load. It is required if the run has several.
+        best: Use the policy that scored best on `checkpoint.best_by`, instead of the latest.
+        seed: The seed for sampling actions.
+        trust_code: Allow importing the custom encoders or memory that the policy names as `FILE.py:Module`.
     """
     return Policy(*open_policy(path, group, best, trust_code), seed, has_critic=not Path(path).expanduser().is_file())
 

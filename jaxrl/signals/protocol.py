@@ -36,13 +36,14 @@ class Advantage(NamedTuple):
 
 
 class PolicyOutputs(struct.PyTreeNode):
-    """The current policy's outputs for each of the `Transitions`. Gradients flow through these into its weights.
+    """The `policy` that `Signal.loss` gets: the network's outputs for each decision. Gradients flow through them.
+
+    It has the fields of an `Inspection` and those below. Each array's first axis is the decision.
 
     Attributes:
-        probabilities, mean, std, value: As from `Policy.inspect`, with a leading `[decision]`.
-        log_prob: Of the action that was taken.
-        entropy: Of the action's distribution.
-        features: What the actor's head reads: the encoder's output plus the memory's.
+        log_prob: The log-probability of the action that was taken.
+        entropy: The entropy of the action distribution.
+        features: The input of the actor's head, which is the encoder's output plus the memory's.
     """
 
     probabilities: list[jax.Array]

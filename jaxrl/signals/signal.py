@@ -17,14 +17,15 @@ from jaxrl.slots.spec import GroupSpec
 
 
 class Signal:
-    """An extra reward, an extra loss, or both. Subclass it, and pass it to `train` as `signals=[MyBonus()]`.
+    """The base class of an extra reward or loss. Pass instances to `train`, as in `signals=[MyBonus()]`.
 
-    The methods are compiled, so all that changes belongs in the state. Each group has its own, and checkpoints hold it.
+    Define `reward`, `loss` or both. The methods are compiled by JAX, so keep everything that changes in the state. Each
+    group has its own state, which is saved in checkpoints.
 
     Attributes:
-        name: In metrics and checkpoints. By default it is the class's.
-        groups: The groups that get this signal. By default all that learn do.
-        learning_rate: For the state's `"params"`. By default it is the policy's.
+        name: The signal's name in metrics and checkpoints. The default is the name of the class.
+        groups: The names of the groups that get this signal. The default is all groups that learn.
+        learning_rate: The learning rate of the state's `"params"`. The default is the policy's.
     """
 
     name: str | None = None
@@ -32,19 +33,19 @@ class Signal:
     learning_rate: float | None = None
 
     def init(self, key: jax.Array, observation_space: spaces.Space, action_space: spaces.Space) -> Any:
-        """The first state: arrays, nested in any way. If it is a dict, `loss` trains its entry `"params"`."""
+        """Return the first state, a pytree of arrays. If it is a dict, `loss` trains its entry `"params"`."""
         return {}
 
     def update(self, state: Any, batch: Transitions) -> Any:
-        """The state after seeing the `valid` decisions. A whole rollout passes through this before `reward`."""
+        """Return the state after seeing the `valid` decisions. It sees a whole rollout before `reward` does."""
         return state
 
     def reward(self, state: Any, batch: Transitions) -> jax.Array:
-        """`[decision]`: a bonus that is added to the agent's own reward for learning, but to no reported return."""
+        """Return a bonus for each decision. It is added to the agent's reward for learning, but not in metrics."""
         raise NotImplementedError
 
     def loss(self, state: Any, batch: Transitions, policy: PolicyOutputs) -> jax.Array:
-        """`[decision]`: a loss whose mean over the `valid` decisions is added to PPO's in each gradient step."""
+        """Return a loss for each decision. Its mean over the `valid` ones is added to PPO's loss."""
         raise NotImplementedError
 
 

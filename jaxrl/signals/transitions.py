@@ -19,16 +19,16 @@ T = TypeVar("T")
 
 
 class Transitions(struct.PyTreeNode):
-    """Decisions whose outcome is known, in no particular order. Arrays lead with `[decision]`.
+    """The `batch` that a `Signal` gets: decisions in no particular order. Each array's first axis is the decision.
 
     Attributes:
-        obs: What was decided on: nested like the observation space, and not normalised.
-        action: As the environment took it.
-        action_mask: That of `obs`, with all branches end to end.
-        next_obs: At the same life's next decision, however much later. If the life was `truncated` first, it is its
-            final observation. If it `terminated` first, there is none, and this repeats `obs`.
-        terminated: The agent died before it could decide again.
-        truncated: Its life was cut short before it could decide again.
+        obs: The observation that the agent decided on, nested like the observation space and not normalised.
+        action: The action, as the environment received it.
+        action_mask: The mask that came with `obs`, with all branches concatenated.
+        next_obs: The observation at the same life's next decision, however much later. After a truncation it is the
+            life's final observation. After a death there is none, so it repeats `obs`.
+        terminated: Whether the agent died before it could decide again.
+        truncated: Whether the life was cut short before the agent could decide again.
         valid: False for the padding that fills up a batch.
     """
 

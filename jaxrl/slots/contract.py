@@ -10,34 +10,34 @@ from flax import struct
 
 
 class TimeStep(struct.PyTreeNode):
-    """One world on one tick. Per-slot fields lead with the slot axis; only the first four are required.
+    """What a `SlotEnv` reports about one world on one tick. Only the first four fields are required.
 
-    With several groups, each per-slot field is a dict by group name.
+    `[slot]` marks an array with an entry for each slot. With several groups, such a field is a dict by group name.
 
     Attributes:
-        obs: What each slot sees. Whatever an empty slot holds, NaN included, has no effect.
-        reward: `[slot]` The slot's own reward since the last tick. It goes to that life's latest decision.
-        alive: `[slot]` The slot holds an agent. False to true is a birth. True to false ends the life,
+        obs: `[slot, ...]` Each agent's observation. The values in an empty slot have no effect, even if they are NaN.
+        reward: `[slot]` Each agent's own reward since the last tick. It is credited to that life's latest decision.
+        alive: `[slot]` Whether the slot holds an agent. A change to true is a birth. A change to false ends the life,
             and this tick's `reward` is its last.
-        done: Scalar. The episode is over: every life ends, and the trainer resets the world.
-        truncated: A life that ends on this tick was cut short, so its value is bootstrapped from its final
-            observation. `[slot]`, or a scalar that applies to those still alive at `done`.
-        acting: `[slot]` The agent decides on this tick (default: `alive`). One that waits keeps its
-            memory and collects reward.
-        born: `[slot]` A new life starts although the slot was not seen empty. `reward` is the old life's
-            and `obs` the new one's.
-        final_obs: Like `obs`: the old life's last observation, where `born` and `truncated` are both set.
-        action_mask: `[slot, action]` True = allowed, for the decision taken on this same `obs`. The widths
-            of several branches are laid end to end.
-        team: `[slot]` Each slot's team, from 0 to `num_teams - 1` (default 0).
-        team_reward: `[team]` The shared reward. A member's last decision goes on earning it after death.
-        team_done: `[team]` The team's return ends here. `done` ends every team's.
-        team_result: `[team]` At the team's end: 1, 0.5 or 0 for a win, a draw or a loss.
-        world_state: Arrays that the critic may read and the actor never does.
-        stats: Named scalars. Their values at `done` are averaged over episodes in the metrics.
-        duration: Scalar. How long the step that led here took, in any unit (default 1). Returns are discounted by time.
-        costs: Named `[slot]` arrays, which are timed like `reward`. Each is reported as its sum over a life, and
-            `limits` can bound that. With several groups, each name has a dict by group.
+        done: A scalar that is true when the episode is over. Every life then ends, and the trainer resets the world.
+        truncated: Whether a life that ends on this tick was cut short, so that its value is bootstrapped from its final
+            observation. It is `[slot]`, or a scalar that applies to the agents still alive at `done`.
+        acting: `[slot]` Whether the agent decides on this tick. The default is `alive`. An agent that waits keeps its
+            memory and goes on collecting reward.
+        born: `[slot]` Whether a new life starts in a slot that was occupied on the last tick. `reward` then belongs to
+            the old life, and `obs` to the new one.
+        final_obs: The old life's last observation, shaped like `obs`. It is read where `born` and `truncated` are true.
+        action_mask: `[slot, action]` The actions that are allowed (true) in the decision taken on this `obs`. The masks
+            of several action branches are concatenated.
+        team: `[slot]` Each slot's team, from 0 to `num_teams - 1`. The default is 0.
+        team_reward: `[team]` The reward that a team shares. A member's last decision goes on earning it after death.
+        team_done: `[team]` Whether the team's return ends on this tick. `done` ends the return of every team.
+        team_result: `[team]` The result when a team ends: 1 for a win, 0.5 for a draw and 0 for a loss.
+        world_state: Arrays that a centralised critic may read. The actor never sees them.
+        stats: A dict of scalars. Their values at `done` are averaged over episodes and logged as metrics.
+        duration: A scalar: how long the step to this tick took, in any unit, for discounting. The default is 1.
+        costs: A dict of `[slot]` arrays, timed like `reward`. Each cost is logged as its sum over a life, which the
+            config's `limits` can bound. With several groups, each cost is a dict by group name.
     """
 
     obs: Any
@@ -60,16 +60,16 @@ class TimeStep(struct.PyTreeNode):
 
 
 class SlotEnv(ABC):
-    """One world with a fixed number of slots, as pure JAX functions. The trainer vmaps and resets it.
+    """The base class of a JAX world. Write one world as pure functions, and the trainer vectorises and resets it.
+
+    `params` holds the current values of `env.params`, by name. For `jaxrl play`, add a method `render(state)` that
+    returns an RGB array. It gets NumPy arrays and is not compiled.
 
     Attributes:
-        capacity: The number of slots, or a dict of them by group name.
-        observation_space: What one agent sees, or a dict of that by group name.
-        action_space: What one agent does, or a dict of that by group name.
-        num_teams: How many teams there are.
-
-    For `jaxrl play`, add a method `render(state)` that returns an RGB array. It gets NumPy arrays and is not
-    compiled. `params` holds the numbers in `env.params`, by name.
+        capacity: The number of slots, or a dict of such numbers by group name.
+        observation_space: The Gymnasium space of one agent's observation, or a dict of spaces by group name.
+        action_space: The Gymnasium space of one agent's action, or a dict of spaces by group name.
+        num_teams: The number of teams. The default is 1.
     """
 
     capacity: int | Mapping[str, int]
@@ -79,8 +79,8 @@ class SlotEnv(ABC):
 
     @abstractmethod
     def reset(self, key: jax.Array, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
-        """Start an episode, and return its state (any tree of arrays) and first `TimeStep`."""
+        """Start an episode. Return the world's state, which is any pytree of arrays, and the first `TimeStep`."""
 
     @abstractmethod
     def step(self, key: jax.Array, state: Any, action: Any, params: Mapping[str, jax.Array]) -> tuple[Any, TimeStep]:
-        """Advance one tick. `action` has an entry for every slot; ignore those that were not acting."""
+        """Return the next state and `TimeStep`. `action` covers every slot: ignore those that were not acting."""

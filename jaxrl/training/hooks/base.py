@@ -15,12 +15,14 @@ Callback = Callable[[Metrics], object]
 
 
 class Hook:
-    """Acts between updates. Subclass it, and pass it to `train` as `hooks=[Watch()]`."""
+    """The base class of code that runs between updates. Pass instances to `train`, as in `hooks=[MyHook()]`."""
 
     def on_update(self, run: ActiveRun, metrics: Metrics) -> object:
-        """Numbers that it adds to `metrics` are logged with them. If it returns true, the run is saved and ends.
+        """Called after each update. Return true to save and stop the run.
 
-        Of `run`, only `dir` and `policy()` are public.
+        Args:
+            run: `run.dir` is the run folder, and `run.policy(group=None, seed=0)` returns the current `Policy`.
+            metrics: The update's metrics. Numbers that you add under new names are logged with them.
         """
         return None
 
