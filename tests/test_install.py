@@ -13,13 +13,13 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("python", os.environ.get("JAXRL_TEST_PYTHONS", sys.executable).split(os.pathsep))
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["checkout", "wheel", "git"])
 def test_an_installed_jaxrl_trains_a_shipped_config(python, source):
     def run(*command):
         subprocess.run([str(word) for word in command], check=True)
 
     run(python, "-m", "venv", "venv")
-    requirement = f"git+{ROOT.as_uri()}"
+    requirement = f"--editable={ROOT}" if source == "checkout" else f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run("venv/bin/pip", "wheel", "--quiet", "--no-deps", ROOT)
         requirement = next(Path().glob("jaxrl-*.whl"))
