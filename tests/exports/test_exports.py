@@ -164,8 +164,8 @@ def test_the_script_in_the_docs_plays_a_memory_task_without_jax():
     ppo = {"rollout_length": 16, "minibatch_size": 128, "learning_rate": 0.01, "gamma": 0.8, "epochs": 4}
     env = {"id": "gymnasium:popgym:popgym-RepeatPreviousEasy-v0", "num_envs": 32}
     run = jaxrl.train(env=env, total_steps=25_000, network={"hidden": 24}, ppo=ppo)
-    jaxrl.export(run.dir, "policy.onnx")
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    jaxrl.export(run.dir, "recall.onnx")
+    (script,) = (code for code in examples("docs/runs.md") if "onnxruntime" in code)
     without_jax = "import sys; sys.modules.update(jax=None, jaxlib=None, jaxrl=None)\n"
     printed = subprocess.run([sys.executable, "-c", without_jax + script], capture_output=True, text=True, check=True)
     result = jaxrl.evaluate(run.dir, deterministic=True)

@@ -31,7 +31,7 @@ def run_python(code):
 
 def test_the_manuals_example_opens_a_checkpoint_without_jaxrl(finished_run):
     shutil.copytree(finished_run.dir, "runs/mine")
-    printed = run_python("import sys; sys.modules['jaxrl'] = None\n" + examples("docs/runs.md")[0] + "print(policy)")
+    printed = run_python("import sys; sys.modules['jaxrl'] = None\n" + examples("docs/formats.md")[0] + "print(policy)")
     kernel = open_latest(finished_run.dir).read("policy")["agent/params/actor/output/kernel"]
     assert printed.startswith(str(kernel.shape)) and repr(kernel) in printed
 

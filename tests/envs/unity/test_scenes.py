@@ -1,5 +1,6 @@
 """Whole runs against the simulated player, over real gRPC."""
 
+import shlex
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from jaxrl.config.load import load_config
 from jaxrl.envs.registry import open_worlds
 from jaxrl.storage.checkpoints import list_checkpoints
 from jaxrl.storage.run_folder import _holds_mlagents_run
+from tests.support import manual
 from tests.support.builds import RECALL_YAML, build, decisions_to_learn, free_port, ledgers, press_play
 from tests.support.runs import SMALL, assert_refused, run_cli, start_script, strict_lines, wait_for, words
 
@@ -44,6 +46,19 @@ def test_an_unchanged_trainer_config_learns_to_recall(capsys):
     assert Path("results/first/Recall.onnx").is_file() and not players()
     scores = jaxrl.evaluate("results/first", episodes=50)
     assert scores["episodes"] == scores["lives"] == 50 and scores["life_return"] > 0.85
+
+
+@pytest.mark.long
+def test_the_commands_in_the_manual_train_evaluate_and_export_a_build(capsys, monkeypatch):
+    blocks = manual.read_blocks("unity.md")
+    Path("config.yaml").write_text(next(block.code for block in blocks if "file" in block.directives))
+    Path("Builds").mkdir()
+    build(name="Builds/Game")
+    manual.shrink(monkeypatch)
+    for line in "".join(block.code for block in blocks if "tested by" in block.directives).splitlines():
+        result = run_cli(capsys, *shlex.split(line)[1:])
+        assert result.status == 0, (line, result.err)
+    assert Path("results/first/Recall.onnx").is_file() and Path("Best.onnx").is_file() and not players()
 
 
 @pytest.mark.long
