@@ -1,12 +1,12 @@
+"""What the manual claims, beyond that its blocks run (test_manual.py) and its links work (the site's build)."""
+
 import re
 import runpy
 import shlex
 from pathlib import Path
 
-import numpy as np
 import pytest
 import typer
-from flax import nnx
 
 import jaxrl
 from jaxrl.cli import app
@@ -21,20 +21,9 @@ def test_the_references_are_current():
         assert (ROOT / "docs" / file).read_text(encoding="utf-8") == text, "run scripts/references.py"
 
 
-def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_configs_and_commands_are_valid(page):
+    """Also those that nothing runs, because they need hardware or are outside the how-to pages."""
     text, commands = page.read_text(encoding="utf-8"), typer.main.get_command(app).commands
     for config in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         Path("example.yaml").write_text(config, encoding="utf-8")
@@ -45,25 +34,21 @@ def test_configs_and_commands_are_valid(page):
             load_config(None, parse_overrides(own for own in rest.split() if "=" in own and "," not in own))
 
 
-@pytest.mark.parametrize("page", ["docs/jax-worlds.md", "docs/python-environments.md"])
-def test_the_world_on_a_page_keeps_the_contract(page, capsys):
-    Path("ledge.py").write_text(examples(page)[0])
-    seen = jaxrl.check(env="ledge.py:Ledge")
-    assert seen["deaths"] > 0 and seen["truncations"] > 0 and seen["births"] > 4 * seen["episodes"]
+@pytest.mark.parametrize(
+    ("page", "name", "births"), [("docs/jax-worlds.md", "Ledge", 4), ("docs/python-environments.md", "Corridor", 0)]
+)
+def test_the_world_on_a_page_keeps_the_contract(page, name, births, capsys):
+    Path("world.py").write_text(examples(page)[0])
+    seen = jaxrl.check(env=f"world.py:{name}")
+    assert seen["deaths"] > 0 and seen["truncations"] > 0 and seen["births"] > births * seen["episodes"]
     printed = capsys.readouterr()
     assert 0 < float(re.search(r"action_mask forbids (.*)%", printed.out)[1]) < 33 and not printed.err
 
 
-def test_the_encoder_on_its_page_encodes():
-    exec(examples("docs/networks.md")[0], names := {})
-    assert names["Lidar"]((7,), nnx.Rngs(0))(np.ones((3, 7))).shape == (3, 32)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/metrics.md", "docs/evaluation.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/metrics.md"])
 def test_an_example_that_trains_runs(page, monkeypatch):
-    for name in ("train", "sweep"):
-        whole = getattr(jaxrl, name)
-        monkeypatch.setattr(jaxrl, name, lambda _, whole=whole, **keys: whole(TINY, **keys | {"total_steps": 1}))
+    whole = jaxrl.train
+    monkeypatch.setattr(jaxrl, "train", lambda _, **keys: whole(TINY, **keys | {"total_steps": 1}))
     exec(examples(page)[0], {})
     assert list(Path("runs").rglob("meta.json"))
 
