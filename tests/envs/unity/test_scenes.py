@@ -49,12 +49,12 @@ def test_an_unchanged_trainer_config_learns_to_recall(capsys):
 
 
 @pytest.mark.long
-def test_the_commands_in_the_manual_train_evaluate_and_export_a_build(capsys, monkeypatch):
+def test_the_commands_in_the_manual_train_evaluate_and_export_a_build(capsys):
     blocks = manual.read_blocks("unity.md")
-    Path("config.yaml").write_text(next(block.code for block in blocks if "file" in block.directives))
+    config = next(block.code for block in blocks if "file" in block.directives)
+    Path("config.yaml").write_text(config.replace("max_steps: 100000", "max_steps: 300"))
     Path("Builds").mkdir()
     build(name="Builds/Game")
-    manual.shrink(monkeypatch)
     for line in "".join(block.code for block in blocks if "tested by" in block.directives).splitlines():
         result = run_cli(capsys, *shlex.split(line)[1:])
         assert result.status == 0, (line, result.err)
