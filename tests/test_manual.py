@@ -1,9 +1,11 @@
 """Every code block of the tutorial and the how-to pages. `support/manual.py` says how they are run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import jaxrl
 from tests.support import manual
 
 HOW_TO = "install jax-worlds python-environments environments unity networks self-play costs imitation runs evaluation"
@@ -20,6 +22,28 @@ def test_the_directives_are_valid(page):
 def test_the_blocks_run(page, monkeypatch):
     manual.shrink(monkeypatch)
     manual.run_page(f"{page}.md", monkeypatch)
+
+
+@pytest.mark.slow
+def test_the_tutorial_learns_as_it_is_written(monkeypatch):
+    names = manual.run_page("tutorial.md", monkeypatch)
+    trained, at_random = jaxrl.compare(["runs/mine", "random"], seed=1)["players"].values()
+    assert trained["episode_return"] > 400 > 100 > at_random["episode_return"]
+    assert names["actions"].keys() == {"ada", "bo", "cy", "di"} and names["episode_return"] > 390  # by onnxruntime
+    names["policy"].forget_all()
+    observations = {"ada": [0.0], "bo": [0.0], "cy": [7.0]}
+    assert names["policy"].act(observations, names["masks"], deterministic=True) == {"ada": 2, "bo": 1, "cy": 0}
+
+
+@pytest.mark.slow
+def test_a_world_trains_in_its_own_interpreter(request):
+    for block in manual.read_blocks("python-environments.md"):
+        if "file" in block.directives:
+            manual.run_block(block, {})
+        elif block.directives.get("tested by", "").endswith(request.node.name):
+            manual.run_block(replace(block, directives={}), {})
+    (run,) = Path("runs").iterdir()
+    assert jaxrl.Run(run).metrics[-1]["success_rate"] > 0.95
 
 
 @pytest.mark.parametrize(

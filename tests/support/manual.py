@@ -92,7 +92,7 @@ def run_page(page: str, monkeypatch: pytest.MonkeyPatch) -> dict[str, object]:
     try:
         for block in read_blocks(page):
             print(f"--- {block.place}")
-            _run_block(block, names)
+            run_block(block, names)
     finally:  # another page may have a file of the same name
         for file in folder.glob("*.py"):
             if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
@@ -100,7 +100,7 @@ def run_page(page: str, monkeypatch: pytest.MonkeyPatch) -> dict[str, object]:
     return names
 
 
-def _run_block(block: Block, names: dict[str, object]) -> None:
+def run_block(block: Block, names: dict[str, object]) -> None:
     others = read_blocks(block.directives["uses"]) if "uses" in block.directives else []
     for source in [*others, block]:
         if file := source.directives.get("file"):
