@@ -16,6 +16,7 @@ import pytest
 
 from tests.support.runs import ROOT
 
+HAS_COMPILER = bool(find_spec("jax_cuda13_plugin") or find_spec("jax_cuda12_plugin"))
 SEQUENCE = """
 001: kCopy
 002: kWhile
@@ -131,7 +132,28 @@ def test_a_reused_byte_counts_once(script):
     assert script("dump").covered([(10, 20), (0, 4), (12, 15), (18, 25)]) == 19
 
 
-@pytest.mark.skipif(bool(find_spec("jax_cuda13_plugin") or find_spec("jax_cuda12_plugin")), reason="it is installed")
+@pytest.mark.long
+@pytest.mark.skipif(not HAS_COMPILER, reason="it needs the extra gpu-compiler")
+@pytest.mark.parametrize(
+    ("words", "milliseconds"),  # as in docs/results.md
+    [
+        ("arena_gpu", 18.5),
+        ("arena_fast", 7.6),
+        ("ecosystem env.num_envs=256 ppo.minibatch_size=32768 --occupancy 0.24", 55),
+    ],
+)
+def test_an_update_on_an_h100_keeps_its_modelled_time(words, milliseconds, monkeypatch):
+    for name in ("JAX_DEFAULT_MATMUL_PRECISION", "JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):  # from conftest.py
+        monkeypatch.delenv(name, raising=False)
+    done = run("gpu_program.py", *words.split(), "--card", "h100", "--dump", "counts")
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    counts = json.loads(Path("counts/counts.json").read_bytes())
+    assert counts["fused"] and counts["update"][0]["waits"] == 0
+    assert 1000 * counts["model"]["update"]["seconds"] <= 1.1 * milliseconds
+
+
+@pytest.mark.skipif(HAS_COMPILER, reason="it is installed")
 def test_without_the_compiler_it_says_how_to_get_it():
     done = run("gpu_program.py", "walk", "--dump", "dump")
     assert done.returncode == 2 and "gpu-compiler" in done.stderr and "Traceback" not in done.stderr

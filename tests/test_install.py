@@ -19,7 +19,7 @@ def test_an_installed_jaxrl_trains_a_shipped_config(python, source):
         subprocess.run([str(word) for word in command], check=True)
 
     run(python, "-m", "venv", "venv")
-    requirement = f"--editable={ROOT}" if source == "checkout" else f"git+{ROOT.as_uri()}"
+    requirement = f"--editable={ROOT}[onnx]" if source == "checkout" else f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run("venv/bin/pip", "wheel", "--quiet", "--no-deps", ROOT)
         requirement = next(Path().glob("jaxrl-*.whl"))

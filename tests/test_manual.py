@@ -1,5 +1,8 @@
 """Every code block of the tutorial and the how-to pages. `support/manual.py` says how they are run."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import pytest
 
 import jaxrl
 from tests.support import manual
+from tests.support.builds import free_port
 
 HOW_TO = "install jax-worlds python-environments environments unity networks self-play costs imitation runs evaluation"
 PAGES = pytest.mark.parametrize("page", ["tutorial", *HOW_TO.split(), "accelerators", "extending"])
@@ -44,6 +48,18 @@ def test_a_world_trains_in_its_own_interpreter(request):
             manual.run_block(replace(block, directives={}), {})
     (run,) = Path("runs").iterdir()
     assert jaxrl.Run(run).metrics[-1]["success_rate"] > 0.95
+
+
+@pytest.mark.long
+def test_two_processes_start_as_the_manual_says(request, monkeypatch):
+    """In processes of their own, since the runner would start one after the other."""
+    blocks = manual.read_blocks("accelerators.md")
+    (code,) = (block.code for block in blocks if block.directives.get("tested by", "").endswith(request.node.name))
+    code = code.replace(":7000", f":{free_port()}").replace("walk", "walk total_steps=2000 env.num_envs=4")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    subprocess.run(["bash", "-e", "-c", code], check=True, timeout=240)
+    last = jaxrl.Run(Path("runs/two")).metrics[-1]
+    assert last["devices"] == 2 and last["decisions"] >= 2000
 
 
 @pytest.mark.parametrize(

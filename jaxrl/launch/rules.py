@@ -1,6 +1,6 @@
 """Keys that follow the world, the budget and the device, where a config leaves them unset.
 
-docs/learning.md lists the rules, and docs/results.md has their ablations. An ML-Agents file has defaults of its own.
+docs/learning.md lists the rules and their reasons. An ML-Agents file has defaults of its own.
 """
 
 import math
