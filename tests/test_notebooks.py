@@ -80,3 +80,14 @@ def test_a_folder_called_jaxrl_is_not_taken_for_the_package(path, is_clone):
         assert f" @ {Path('jaxrl').resolve().as_uri()} " in Path("asked").read_text()
     else:
         assert "AssertionError: Set SOURCE" in done.stderr
+
+
+@NOTEBOOKS
+def test_a_plain_install_gets_the_packages_that_a_notebook_needs(path):
+    Path("jaxrl").mkdir()
+    Path("jaxrl/__init__.py").touch()
+    Path("pip.py").write_text("import sys; open('asked', 'w').write(' '.join(sys.argv[1:-2]))")
+    cell = next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    subprocess.run([sys.executable, "-S", "-E", "-c", cell], check=True)
+    asked = Path("asked").read_text().removeprefix("install --quiet ") if Path("asked").exists() else None
+    assert asked == {"1": "onnx onnxruntime", "2": None, "3": "pettingzoo", "4": "pettingzoo"}[path.name[0]]
