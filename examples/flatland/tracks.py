@@ -78,7 +78,7 @@ class Tracks:
             ways[way] = features
         is_departing = train.current_configuration is None
         state = [is_departing, min(shortest / 50, 2), ticks_left / 100, speed, train.state == TrainState.STOPPED]
-        return {"ways": ways, "train": np.float32(state)}
+        return {"ways": ways, "train": np.array(state, np.float32)}
 
     def _exits(self, place: Place) -> dict[int, Place]:
         exits = list(self.rail.rail.get_successor_configurations(place))

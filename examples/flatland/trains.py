@@ -39,19 +39,20 @@ class Trains:
             _, info = self.rail.reset()
         self.agents: list[int] = []
         self.finished: set[int] = set()
-        self.tracks, self.renderer = Tracks(self.rail), None
+        self.tracks = Tracks(self.rail)
+        self.renderer: Any = None
         return self._observe(info["action_required"])
 
     def step(self, actions: dict[int, int]) -> tuple[dict, ...]:
         """Runs the simulator until a train has a choice, enters or leaves."""
-        before, start, obs, outcomes = self.agents, self.rail._elapsed_steps, {}, {}
-        while not obs and not outcomes and self.agents == before:
+        before, start = self.agents, self.rail._elapsed_steps
+        while True:
             ways = dict.fromkeys(self.due, FORWARD) | actions  # a train that has no choice drives on
             _, _, done, info = self.rail.step({train: RailEnvActions(1 + way) for train, way in ways.items()})
             actions, outcomes = {}, self._outcomes(done["__all__"])
             self.finished.update(outcomes)
             obs, infos = self._observe(info["action_required"])
-            if done["__all__"]:
+            if obs or outcomes or self.agents != before or done["__all__"]:
                 break
         is_over = done["__all__"] or len(self.finished) == len(self.possible_agents)
         rewards = {train: outcome["is_success"] - outcome["deadlocked"] for train, outcome in outcomes.items()}
@@ -82,7 +83,7 @@ class Trains:
             if is_departing or self.tracks.is_decision_point(train.current_configuration):
                 seen = self.tracks.observe(train)
                 may_stop = is_departing or seen["ways"][:, [ONCOMING, CONFLICT]].any()
-                mask = [*seen["ways"].any(axis=1), may_stop]
+                mask = [*(row.any() for row in seen["ways"]), may_stop]
                 if sum(mask) > 1:
                     obs[handle], infos[handle] = seen, {"action_mask": mask}
         return obs, infos

@@ -44,7 +44,7 @@ class Day(gymnasium.Env):
         self.basal = patient._params.u2ss * patient._params.BW / 6000
         self.reading, self.on_board, self.decisions = self.simulator.reset().observation.CGM, 0.0, 0
         patient._params = SimpleNamespace(**patient._params)  # most of a step's time went on looking them up in pandas
-        return np.float32([self.reading, 0, 0, 0]), {}
+        return np.array([self.reading, 0, 0, 0], np.float32), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         glucose, eaten, before = [], 0.0, self.reading
@@ -58,5 +58,5 @@ class Day(gymnasium.Env):
         levels, percent = np.array(glucose), 100 / (DECISIONS * READINGS)
         info = {"below_70": percent * (levels < LOW).sum(), "patient": self.name}
         in_range = percent * ((levels >= LOW) & (levels <= HIGH)).sum()
-        obs = np.float32([self.reading, self.reading - before, self.on_board, eaten])
+        obs = np.array([self.reading, self.reading - before, self.on_board, eaten], np.float32)
         return obs, in_range, bool(result.done) or self.decisions == DECISIONS, False, info

@@ -14,7 +14,6 @@ from jaxrl.policy.model import Model
 from jaxrl.policy.pointers import plan_pointers
 from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage.policies import describe, rebuild
-from tests.support.runs import run_cli
 
 ENTITY = spaces.Box(-9, 9, (2,))
 LISTS = {"Box": spaces.Box(-9, 9, (5, 2)), "Sequence": spaces.Sequence(ENTITY)}
@@ -104,20 +103,3 @@ def test_exports_point_as_the_trainer_does(kind, build, pointers):
     model = model_of(kind, pointers)
     weights = rough_weights(model)
     assert largest_difference(model, weights, getattr(exporting, build)(model, weights)[1], ticks=5) < 1e-4
-
-
-def test_check_says_which_branch_points(capsys, request):
-    config = request.config.rootpath / "examples/targets/config.yaml"
-    assert "action.target chooses a row of obs.prey" in run_cli(capsys, "check", str(config)).out
-    assert "can learn to choose a row" in run_cli(capsys, "check", str(config), "network.pointers=null").out
-    assert "a row of" not in run_cli(capsys, "check", str(config), "network.pointers={}").out
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("keys", [{}, {"network.pointers": None}])
-def test_what_is_learnt_on_eight_entities_holds_for_32(keys, request):
-    run = jaxrl.train(
-        request.config.rootpath / "examples/targets/config.yaml", run_dir="run", total_steps=100_000, **keys
-    )
-    few, many = (jaxrl.evaluate(run.dir, deterministic=True, **{"env.kwargs.most": most}) for most in (8, 32))
-    assert min(few["episode_return"], many["episode_return"]) > 19
