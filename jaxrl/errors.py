@@ -60,7 +60,8 @@ def suggest(word: object, valid: Iterable[str]) -> str:
     by_lower = {option.lower(): option for option in valid}
     if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=0.6):
         return f"Did you mean '{by_lower[near[0]]}'?"
-    options = list(by_lower.values())
+    if not (options := list(by_lower.values())):
+        return "There are none to choose from."
     return f"Choose from: {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}."
 
 

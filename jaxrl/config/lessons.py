@@ -38,8 +38,8 @@ class Lesson(Section):
     """The lesson ends once all of these thresholds are reached, as in `{life_return: 0.8}`. A key is `progress` (0 to
     1), a group's `NAME/decisions`, or any metric that `checkpoint.best_by` takes."""
     window: Count = 100
-    """The metrics in `until` are averaged over at least this many of the lesson's latest lives or episodes, and never
-    over fewer than run at the same time."""
+    """The fewest lives or episodes that a metric in `until` is averaged over. If more than this are in progress at
+    once, that number is used."""
 
     @model_validator(mode="before")
     @classmethod

@@ -32,7 +32,7 @@ class SignalConfig(Section):
 
 class IntrinsicConfig(SignalConfig):
     strength: NonNegative = 0.01
-    """The bonus for reaching twice the mean novelty, in standard deviations of the world's own returns."""
+    """The bonus of a decision with twice the mean novelty, in standard deviations of the world's own returns."""
     gamma: Fraction = 0.99
     """The discount factor of this bonus, per decision."""
 
@@ -184,8 +184,8 @@ class NetworkConfig(Section):
     `{action.target: obs.enemies}`. With `null`, any branch whose size fits a list can learn to do so. `{}` turns
     pointers off."""
     channels: Annotated[Literal["auto", "first", "last", "square"], Word] = "auto"
-    """Which axis of an [image](networks.md#pictures) holds its channels or frames. `square` is a stricter form of
-    `auto`, which runs of format version 1 keep."""
+    """Which axis of an [image](networks.md#pictures) holds its channels or frames. `square` is the rule of runs
+    with checkpoint format 1, and new runs do not need it."""
     cnn: Annotated[Literal["small", "wide", "residual", "fine", "none"], Word] = "small"
     """The [convolutional network](networks.md#pictures) for images. With `none`, an image is read as a flat vector."""
     goals: bool = True
@@ -241,8 +241,8 @@ class PPOConfig(Section):
     """In Python worlds, [learn while the next rollout is played](python-environments.md#overlap). That rollout uses
     weights that are one update old."""
     sequence_length: Count = 16
-    """How many decisions gradients flow back through the memory (truncated BPTT), which is the length of a packed row.
-    The memory itself lasts for the whole life."""
+    """The length of a training sequence, in decisions. Gradients flow back through the memory no further than this
+    (truncated BPTT), but the memory itself lasts for the whole life."""
     minibatch_size: Count = 1024
     """The most decisions in one gradient step. It is rounded down to a multiple of `sequence_length`, and is at least
     that. The default [depends on the world](learning.md#keys-that-follow-the-world)."""
@@ -258,7 +258,7 @@ class PPOConfig(Section):
     gamma: Fraction = 0.99
     """The discount factor, for the [mean time](learning.md#time) between an agent's decisions."""
     gae_lambda: Fraction = 0.95
-    """The λ of generalised advantage estimation. 1 relies on observed rewards, and 0 on the critic."""
+    """GAE's λ: 1 relies on observed rewards, and 0 on the critic. In a turn-based game of teams the default is 0.7."""
     pool_rewards: bool = False
     """Train as if each agent's own reward were a team reward, so that it also earns its team-mates' rewards. The logged
     returns do not change."""
@@ -272,7 +272,7 @@ class PPOConfig(Section):
     final_clip: NonNegative = 0
     """The value of `clip` at the end of a `linear` or `cosine` schedule."""
     entropy_coef: NonNegative = 0.015
-    """The weight of the entropy bonus. With continuous actions the default is 0.01."""
+    """The weight of the entropy bonus. The default is 0.01 for continuous actions, and 0.2 in a game of turns."""
     entropy_coef_schedule: Schedule = "constant"
     """How `entropy_coef` changes, as for the learning rate. With continuous actions the default is `linear`."""
     value_coef: NonNegative = 0.5
@@ -284,8 +284,8 @@ class PPOConfig(Section):
     target_kl: Positive | None = None
     """Ends an update early, once a minibatch's approximate KL divergence passes 1.5 times this."""
     max_skipped_steps: Whole = 100
-    """A gradient step that is not finite is skipped. The run stops if more than this many are skipped before an update
-    has none."""
+    """A gradient step that is not finite is skipped. The run stops after more than this many skips, counted since the
+    last update that skipped none."""
 
 
 def _player(value: object) -> object:

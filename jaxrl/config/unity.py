@@ -26,8 +26,8 @@ class UnityConfig(Section):
     """Decisions of the busiest behaviour between updates. It is converted to a `ppo.rollout_length`, from the scene's
     rate of decisions at the start, and the run's `config.yaml` stores that length."""
     padded_to: Count | None = None
-    """With memory, ML-Agents pads each life to a multiple of this and counts the padding. To match it, `buffer_size`
-    and `ppo.minibatch_size` are reduced by up to four times, to suit the lives seen at the start."""
+    """With memory, ML-Agents pads each life to a multiple of this and counts the padding. To update as often, jaxrl
+    divides `buffer_size` and `ppo.minibatch_size` by up to 4, according to the lives seen at the start."""
     model_every: Count | None = None
     """Also write `BEHAVIOUR/BEHAVIOUR-DECISIONS.onnx` at this interval, in a behaviour's decisions, and at the end. The
     last `checkpoint.keep` of these files are kept."""

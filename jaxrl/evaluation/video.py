@@ -70,6 +70,7 @@ class _Filmed(World):
     def __init__(self, world: World, render: Callable[[], Any]) -> None:
         super().__init__(world.env)
         self._world, self._render, self.kind, self.mask_path = world, render, world.kind, world.mask_path
+        self.takes_turns, self.may_pay_dead = world.takes_turns, world.may_pay_dead
         self.frames: list[tuple[Image.Image, bool]] = []
 
     def reset(self, seed: int | None) -> TickReport:
@@ -90,10 +91,10 @@ class _Filmed(World):
         return self._world.method(name)
 
     def _film(self, report: TickReport) -> TickReport:
-        # The picture may be drawn in the array that holds the observation.
-        report = copy.deepcopy(replace(report, infos={}, episode_info=None))
+        # The picture may be drawn in the array that holds the observation. Infos may hold what cannot be copied.
+        copied = copy.deepcopy(replace(report, infos={}, episode_info=None))
         self.frames.append((_picture(self._render), False))
-        return report
+        return replace(copied, infos=report.infos, episode_info=report.episode_info)
 
 
 def _host_frames(config: Config, worlds: Worlds, players_for: PlayersFor) -> Frames:

@@ -1,8 +1,11 @@
 """`jaxrl play`, `jaxrl plot`, and the built-in worlds' own pictures."""
 
 import json
+import threading
+from itertools import islice
 from pathlib import Path
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ import jaxrl
 from jaxrl.config.load import load_config, to_yaml
 from jaxrl.envs.registry import open_worlds
 from jaxrl.evaluation.video import frames_of
-from jaxrl.metrics.plots.curves import draw_curves
+from jaxrl.metrics.plots.curves import draw_curves, seed_sets
 from jaxrl.metrics.plots.timeline import slot_events
 from jaxrl.metrics.table import evaluation_table
 from jaxrl.rollout.play import play
@@ -47,6 +50,25 @@ def test_a_python_world_is_asked_to_draw_and_its_last_move_is_seen(monkeypatch):
     assert frames[last + 1][0].tobytes() == frames[0][0].tobytes()
 
 
+class Timed(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (2,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return A, {}
+
+    def step(self, action):
+        return A, 0.0, True, False, {"hours": 2, "lock": threading.Lock()}
+
+    def render(self):
+        return np.zeros((4, 4, 3), np.uint8)
+
+
+def test_a_world_whose_infos_give_the_duration_is_filmed():
+    config = load_config({"env": {"num_envs": 1, "duration": "hours"}})
+    with open_worlds(config, Timed, rendered=True) as worlds:
+        assert [is_last for _, is_last in islice(frames_of(config, worlds, random_players), 4)] == [False, True] * 2
+
+
 def test_a_world_that_cannot_draw_is_told_so():
     with pytest.raises(jaxrl.ConfigError, match=r"no method render\(state\)"):
         film(Clock(), 1)
@@ -76,6 +98,12 @@ def test_seeds_share_a_line_with_a_band(capsys):
     assert run_cli(capsys, "plot", *runs, "-o", "c.png", "--metric", "$a_$").status == 0 and Image.open("c.png").width
     assert_refused(run_cli(capsys, "plot", "a", "-o", "c.png", "--metric", "episode_retrun"), "'episode_return'")
     assert_refused(run_cli(capsys, "plot", "nowhere", "-o", "c.png"), "not a run folder")
+
+
+def test_a_run_that_lacks_a_key_is_named_for_that():
+    fake_run("with", [1], env={"kwargs": {"teams": 2}})
+    fake_run("without", [1])
+    assert list(seed_sets([Path("with"), Path("without")])) == ["env.kwargs.teams=2", "no env.kwargs.teams"]
 
 
 def test_the_timeline_tells_deciding_waiting_death_and_truncation_apart():

@@ -81,7 +81,8 @@ def seed_sets(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
     named = {}
     for config, folders in zip(configs, sets.values(), strict=True):
         shown = {key: without_folder(str(value)) for key, value in config.items()}
-        name = ", ".join(f"{key}={shown[key]}" for key in keys if key in shown) or shown["env.id"]
+        name = ", ".join(f"{key}={shown[key]}" for key in keys if key in shown)
+        name = name or ", ".join(f"no {key}" for key in keys) or shown["env.id"]
         named[name if len(name) <= 70 and name not in named else str(folders[0])] = folders
     return named
 
