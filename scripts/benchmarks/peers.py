@@ -104,6 +104,8 @@ def theirs(module: ModuleType, *settings: object) -> Generator[tuple[float, floa
                 seconds, _, recent = map(float, line.split())
                 yield time.perf_counter() - started, seconds, recent
                 print(file=process.stdin, flush=True)
+            if process.wait():
+                raise SystemExit(f"{module.__name__} failed with the error above. Use --only to leave it out.")
         finally:
             process.kill()
 
