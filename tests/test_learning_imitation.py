@@ -31,8 +31,9 @@ def test_twenty_episodes_teach_without_a_reward(world, expert, steps, target, wa
 
 @pytest.mark.parametrize("signal", [None, "cloning", "gail"])
 def test_a_sparse_task_needs_the_demonstrations(signal, seed):
+    """A signal turns automatic exploration off, so the control has none either. With it, PPO can open this lock."""
     config = {"env": f"{ROOT}/tests/support/teachers.py:Lock", "seed": seed, "total_steps": 50_000}
     jaxrl.record(lambda obs: Lock.CODE[obs], "d.csv", config, episodes=1)
-    run = jaxrl.train(config | ({"signals": {signal: {"demos": "d.csv"}}} if signal else {}))
+    run = jaxrl.train(config, signals={signal: {"demos": "d.csv"}} if signal else {"auto": False})
     report(f"lock {signal} {seed}", episode_return=(result := score(run)))
     assert result >= {"cloning": 0.9, "gail": 0.2}[signal] if signal else result < 0.1
