@@ -1,4 +1,4 @@
-"""Test, train, resume, export, time and profile on the GPU that is here, in at most eight minutes:
+"""Test, train, resume, export, time and profile on the GPU that is here, in at most ten minutes:
 
     python scripts/accelerator_check.py [--out DIR] [--minutes N]
 

@@ -1,6 +1,7 @@
 """`.ci/versions` runs `gpu_program.py` with the real compiler. Here are its arithmetic, and the check's failures."""
 
 import csv
+import gzip
 import importlib
 import json
 import subprocess
@@ -126,6 +127,26 @@ def test_a_real_profile_is_joined_with_its_programs_kernels(script):
     assert profile.write_kernel_table(Path("trace"), Path("kernels.csv")) > 0
     products = [row for row in csv.DictReader(Path("kernels.csv").read_text().splitlines()) if int(row["flops"] or 0)]
     assert [(row["launches"], int(row["flops"])) for row in products] == [("5", 2 * 64 * 64 * 32)] * 2
+
+
+@pytest.mark.parametrize(("kernel", "is_matched"), [("product_1", True), ("another_programs", False)])
+def test_a_kernel_in_a_cuda_graph_is_matched_by_its_own_name(script, kernel, is_matched):
+    """The events have the form of an H100's profile."""
+    stream, in_graph = {"pid": 1, "tid": 14}, {"args": {"hlo_op": "command_buffer_21"}}
+    events = [stream | {"name": "thread_name", "args": {"name": "Stream #14(Compute)"}}]
+    events += [stream | in_graph | {"name": name, "dur": time} for name, time in [(kernel, 6), ("memcpy128", 2)]]
+    (trace := Path("benchmark/trace")).mkdir(parents=True)
+    (trace / "perfetto_trace.json.gz").write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
+    (trace / script("profile").HLO_FILE).write_text(HLO.replace("%product", "%product.1"))
+    result = script("check").attempt(script("steps").profile, script("steps").Shell(Path(), Path("log"), 0))
+    assert result["share_of_the_time_matched"] == pytest.approx(0.75 * is_matched)
+    assert (result["failure"] is None) == is_matched
+
+
+def test_an_asynchronous_fusion_counts_as_one_kernel(script):
+    started = HLO.replace("ROOT %store = f32[8,16]{1,0} fusion(", "%store = f32[8,16]{1,0} fusion-start(")
+    finished = started.replace("calls=%write\n", "calls=%write\n  ROOT %done = f32[8,16]{1,0} fusion-done(%store)\n")
+    assert [*script("hlo").Module(finished).kernels(0.5)] == [*script("hlo").Module(HLO).kernels(0.5)]
 
 
 def test_a_reused_byte_counts_once(script):

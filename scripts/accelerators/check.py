@@ -26,7 +26,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 @app.command()
 def main(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default it is under runs/.")] = None,
-    minutes: Annotated[float, typer.Option(min=0.1, help="Steps that would run past this are stopped.")] = 8,
+    minutes: Annotated[float, typer.Option(min=0.1, help="Steps that would run past this are stopped.")] = 10,
 ) -> None:
     """Test, train, resume, export, time and profile on the GPU that is here. On a CPU it is a rehearsal."""
     folder = (out or Path("runs", f"accelerator-check-{datetime.now():%Y%m%d-%H%M%S}")).resolve()

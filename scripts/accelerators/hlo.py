@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from accelerators.thunks import field, loop_turns
 
-_NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "async-done", "opt-barrier"}
+_NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # the operand that is written into the first
 _PHASES = {"gradient_steps": "learning", "ticks": "acting"}  # by the scope of their loop
 _PARTS = {  # the first that matches an instruction's Python stack
@@ -86,10 +86,10 @@ class Module:
                 yield from max(sides, key=lambda side: sum(kernel.launches * kernel.bytes for kernel in side))
             elif op.kind in ("async-start", "call"):
                 yield from self.kernels(occupancy, called, launches, phase)
-            elif op.kind == "fusion":
+            elif op.kind in ("fusion", "fusion-start"):
                 fused = self._computations[called]
                 yield Kernel(op.name, phase, self._part([op, *fused.values()]), launches, _moved(fused), _flops(fused))
-            elif op.kind not in _NO_KERNEL:
+            elif op.kind not in _NO_KERNEL and not op.kind.endswith("-done"):
                 moved = op.bytes + sum(_operand(computation, operand).bytes for operand in op.operands)
                 yield Kernel(op.name, phase, self._part([op]), launches, moved, _flops({op.name: op}, computation))
 

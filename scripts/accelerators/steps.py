@@ -93,7 +93,7 @@ def machine(run: Shell) -> Facts:
 
 
 def tests(run: Shell) -> Facts:
-    workers = ["-n", max((os.cpu_count() or 1) // 2, 1), "--dist", "load"] if find_spec("xdist") else []
+    workers = ["-n", max((os.cpu_count() or 1) // 2, 1), "--dist", "worksteal"] if find_spec("xdist") else []
     options = ["-q", "-m", "not slow", "-o", "addopts=--import-mode=importlib", "--as-accelerator", *workers]
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"  # some compare runs bit by bit
     said = run("-m", "pytest", *options, *(ROOT / "tests" / test for test in _TESTS), XLA_FLAGS=flags)
@@ -157,8 +157,11 @@ def benchmark(run: Shell) -> Facts:
 
 
 def profile(run: Shell) -> Facts:
-    seconds = write_kernel_table(run.folder / "benchmark" / "trace", run.folder / "kernels.csv")
-    return {"milliseconds_in_kernels": 1000 * seconds}
+    share = write_kernel_table(run.folder / "benchmark" / "trace", run.folder / "kernels.csv")
+    facts = {"share_of_the_time_matched": share}
+    if share < 0.5:  # copies and libraries' kernels have names of their own
+        raise Failure("The profile's kernels do not match the program's.", facts)
+    return facts
 
 
 def _wait(process: psutil.Popen, deadline: float) -> int | None:
