@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.arrays.loops import short_scan
+from jaxrl.arrays.moments import Moments
 from jaxrl.arrays.packed import where_slots
 from jaxrl.policy.model import Model
 from jaxrl.policy.network import OWN
@@ -72,6 +73,17 @@ def training_rewards(trajectory: Trajectory, setups: Mapping[str, GroupSetup]) -
             continue
         groups[name] = groups[name].replace(outcome=outcome.replace(reward=jnp.zeros_like(outcome.reward)))
     return trajectory.replace(groups=groups, world=trajectory.world.replace(team_reward=shared))
+
+
+def reward_correlation(group: GroupTrajectory, world: WorldOutcome) -> jax.Array:
+    """Between each reward that is not zero and the one before it in its slot, on all devices. 0 if none differ."""
+    shared = jnp.where(group.presence.alive, of_own_team(world.team_reward, group.presence.team), 0)
+    reward = group.outcome.reward + shared
+    latest = jax.lax.cummax(jnp.where(reward != 0, jnp.arange(len(reward))[:, None, None], -1))[:-1]
+    now, before = reward[1:], jnp.take_along_axis(reward, latest, axis=0, mode="clip")
+    pairs = jnp.stack([now + before, now - before], axis=-1)
+    of_sums, of_differences = Moments.of(pairs, (now != 0) & (latest >= 0)).pooled().variance
+    return jnp.where(of_differences > 0, (of_sums - of_differences) / (of_sums + of_differences), 0)
 
 
 def all_returns(

@@ -16,7 +16,7 @@ from jaxrl.ppo.discounting import exponents
 from jaxrl.ppo.hyper import Hyper
 from jaxrl.ppo.learner import Learner
 from jaxrl.ppo.packing import pack
-from jaxrl.ppo.returns import Carry, all_returns, training_rewards
+from jaxrl.ppo.returns import Carry, all_returns, reward_correlation, training_rewards
 from jaxrl.ppo.update import LearnReport, update
 from jaxrl.rollout.collector import Feed
 from jaxrl.rollout.episode_stats import EpisodeStats, accumulate, match_scores
@@ -81,7 +81,7 @@ def learn_step(
         updated[name], steps = update(
             group_setup, learner, group, carry.open[name], returns, outputs, rows, hypers[name], shuffle_key
         )
-        reports[name] = LearnReport.of(steps, outputs, returns)
+        reports[name] = LearnReport.of(steps, outputs, returns, reward_correlation(group, trajectory.world))
     return updated, next_carry.replace(costs=open_costs), reports
 
 

@@ -26,6 +26,7 @@ from jaxrl.training.run import ActiveRun
 _MIN_TICKS, _MIN_DECISIONS = 512, 16_000  # to have seen before judging whether a run is stuck
 _RARE_DEATHS = 2000  # decisions per death
 _EXPLAINED = 0.3  # of the returns' variance
+_CORRELATED = 0.5  # about 0.9 for a penalty on distance, and 0 for the cost of random actions
 _FADE_DECISIONS, _FADE_UPDATES = 200_000, 30  # that exploration lasts at least, if the run is long enough
 _RENEWAL = 1.25  # exploration is extended only by at least this factor, since each extension rebuilds the setup
 _PATIENCE = 100  # lives without an awaited statistic
@@ -153,7 +154,7 @@ class AutoExploration(Hook):
         if setup.exploration_steps:
             if end > _RENEWAL * setup.exploration_steps and _is_steady(totals, before):
                 run.trainer.setup = replace(setup, exploration_steps=end)
-        elif is_early(update - 1, before) and (_is_steady(totals, before) or not any(map(_explains_returns, reports))):
+        elif is_early(update - 1, before) and (_is_steady(totals, before) or not any(map(_leads_somewhere, reports))):
             say(f"After update {update}, no reward leads anywhere yet, so signals.rnd is turned on.")
             run.trainer = run.trainer.with_exploration(end)
             run.state = run.trainer.with_fresh_signals(run.state)
@@ -171,6 +172,7 @@ def _is_steady(totals: Metrics, before: Metrics) -> bool:
     return math.isclose(reward * totals["decisions"], totals["reward_total"] * decisions, rel_tol=1e-5)
 
 
-def _explains_returns(report: LearnReport) -> bool:
-    """Some states are known to be better than others, so the rewards do lead somewhere."""
-    return bool(report.advantage.variance < (1 - _EXPLAINED) * report.target.variance)
+def _leads_somewhere(report: LearnReport) -> bool:
+    """Some states are better than others. Successive rewards show that even before the critic has learnt which."""
+    is_explained = report.advantage.variance < (1 - _EXPLAINED) * report.target.variance
+    return bool(is_explained or report.reward_correlation > _CORRELATED)
