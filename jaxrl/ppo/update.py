@@ -218,6 +218,7 @@ class LearnReport(struct.PyTreeNode):
     def of(cls, steps: StepSums, signals: SignalOutputs, returns: Returns, reward_correlation: jax.Array) -> Self:
         bonuses = signals.rewards | {name: part.reward for name, part in signals.advantages.items()}
         summed = jnp.stack([returns.value.sum(-1), returns.target.sum(-1), returns.advantage], axis=-1)
-        all_three = Moments.of(summed, returns.ready).pooled()  # together, so that the devices exchange them once
-        apart = (Moments(all_three.count, *pair) for pair in zip(all_three.mean, all_three.variance, strict=True))
-        return cls(steps, collectives.total(jax.tree.map(jnp.sum, bonuses)), *apart, reward_correlation)
+        pooled = Moments.of(summed, returns.ready).pooled()  # together, so that the devices exchange them once
+        value, target, advantage = (Moments(pooled.count, pooled.mean[i], pooled.variance[i]) for i in range(3))
+        bonus_totals = collectives.total(jax.tree.map(jnp.sum, bonuses))
+        return cls(steps, bonus_totals, value, target, advantage, reward_correlation)
