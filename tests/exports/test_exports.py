@@ -19,7 +19,7 @@ from jaxrl.exports.onnx import policy as onnx_policy
 from jaxrl.slots.spaces import space_from_json
 from jaxrl.storage.policies import to_safetensors
 from tests.support.policies import policy
-from tests.support.runs import ROOT, assert_refused, examples, run_cli
+from tests.support.runs import assert_refused, examples, run_cli
 
 OBSERVATIONS = {
     "flat": spaces.Box(-1, 1, (2, 3)),
@@ -96,8 +96,7 @@ def test_an_export_that_differs_is_not_written(tmp_path):
 
 @pytest.fixture
 def users_encoder():
-    text = (ROOT / "docs" / "encoders.md").read_text(encoding="utf-8")
-    code = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
+    (code,) = examples("docs/networks.md")
     Path("mine.py").write_text(code + "\nopen('imported', 'w').close()\n")
     reference = f"{Path('mine.py').resolve()}:{re.search(r'class (.+?)[(]', code)[1]}"
     both = spaces.Dict(own=spaces.Box(-1, 1, (6,)), flat=OBSERVATIONS["flat"])

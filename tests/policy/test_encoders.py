@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import jax
@@ -16,7 +15,7 @@ from jaxrl.rollout.trajectory import Decision
 from jaxrl.slots.spec import GroupSpec
 from jaxrl.storage.checkpoints import Checkpoint
 from jaxrl.storage.policies import check_fits, describe, rebuild
-from tests.support.runs import ROOT, SMALL, assert_refused, examples, run_cli
+from tests.support.runs import SMALL, assert_refused, examples, run_cli
 
 
 def model_for(space, **network):
@@ -94,7 +93,7 @@ def test_an_encoder_that_does_not_fit(encoders, named):
 
 
 def test_a_stored_policy_finds_its_encoder_after_a_move():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "encoders.md").read_text(encoding="utf-8"), re.DOTALL)
+    (code,) = examples("docs/networks.md")
     Path("old").mkdir()
     Path("old/mine.py").write_text(code)
     stored = describe(model_for(spaces.Box(0, 1, (4,)), encoders={"obs": f"{Path('old/mine.py').resolve()}:Lidar"}))
