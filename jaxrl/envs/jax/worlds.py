@@ -3,13 +3,11 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import chex
-import gymnasium
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -18,8 +16,8 @@ from jaxrl.arrays.packed import chunk_size, map_flagged, where_slots
 from jaxrl.config.schema import Config
 from jaxrl.config.validate import error_at
 from jaxrl.envs.infos import SUM
+from jaxrl.envs.jax.declaration import declared_spec
 from jaxrl.envs.jax.foreign import LibraryWorld
-from jaxrl.envs.naming import check_group_names
 from jaxrl.envs.params import ParamTable, WatchedParams
 from jaxrl.envs.worlds import Worlds, rest_after
 from jaxrl.errors import ConfigError, ContractError, suggest, users_code
@@ -30,8 +28,7 @@ from jaxrl.slots.faults import Flags, outcome_flags, view_flags
 from jaxrl.slots.lifecycle import advance, first_views, share_rewards
 from jaxrl.slots.plain import mask_in
 from jaxrl.slots.reading import WorldStep, read_timestep
-from jaxrl.slots.spaces import parts_of, without_part
-from jaxrl.slots.spec import SOLE_GROUP, GroupSpec, WorldSpec
+from jaxrl.slots.spec import SOLE_GROUP
 
 if TYPE_CHECKING:
     from jax.extend.core import Jaxpr, JaxprEqn
@@ -67,7 +64,7 @@ class JaxWorlds(Worlds):
         self._env_step = jax.jit(lambda params, *rest: _call(env, "step", *rest, WatchedParams(params, asked)))
         key = jax.eval_shape(jax.random.key, 0)
         params = dict.fromkeys(self._params.names, jax.ShapeDtypeStruct((), jnp.float32))
-        self.spec = _declared_spec(env, config, lambda: jax.eval_shape(self._env_reset, key, params)[1].world_state)
+        self.spec = declared_spec(env, config, lambda: jax.eval_shape(self._env_reset, key, params)[1].world_state)
         self.state_types = self._infer_state_types(key, params)
         _check_params(config, asked)
         first, _ = jax.eval_shape(self._reset_one, key, self._params.last)
@@ -298,59 +295,3 @@ def _sub_jaxprs(equation: "JaxprEqn") -> list["Jaxpr"]:
     """The bodies of a call, a loop or a branch. JAX 0.7 exports no function for this."""
     values = [value for param in equation.params.values() for value in (param if isinstance(param, tuple) else [param])]
     return [value for value in values if hasattr(value, "eqns")]
-
-
-def _declared_spec(env: SlotEnv, config: Config, world_state: Callable[[], chex.ArrayTree]) -> WorldSpec:
-    """Check what `env` declares. `world_state` gives that field's shapes, and is called only if a critic reads it."""
-    capacity = _attribute(env, "capacity")
-    capacities = dict(capacity) if isinstance(capacity, Mapping) else {SOLE_GROUP: capacity}
-    if not capacities or not all(isinstance(name, str) and name for name in capacities):
-        raise ContractError(f"capacity must name its groups with text, but it is {capacity!r}.")
-    check_group_names(config, capacities)
-    groups = {}
-    for name, slots in capacities.items():
-        reads_world_state = config.for_group(name).network.critic == "world_state"
-        groups[name] = GroupSpec(
-            name,
-            _count(slots, f"Group '{name}': capacity"),
-            without_part(_space(env, "observation_space", name), config.env.mask),
-            _space(env, "action_space", name),
-            _world_state_size(world_state()) if reads_world_state else 0,
-        )
-    return WorldSpec(groups, _count(env.num_teams, "num_teams"))
-
-
-def _world_state_size(world_state: chex.ArrayTree) -> int:
-    size = sum(part.size for part in jax.tree.leaves(world_state))
-    if not size:
-        raise ConfigError("network.critic is world_state, but the environment gives no world_state.")
-    return size
-
-
-def _attribute(env: SlotEnv, name: str) -> Any:
-    if not hasattr(env, name):
-        raise ContractError(f"{type(env).__name__} has no `{name}`. Set it on the class or in __init__.")
-    return getattr(env, name)
-
-
-def _count(value: object, what: str) -> int:
-    if not isinstance(value, Integral) or value < 1:
-        raise ContractError(f"{what} must be a whole number of at least 1, but it is {value!r}.")
-    return int(value)
-
-
-def _space(env: SlotEnv, attribute: str, group: str) -> gymnasium.Space:
-    """One space may serve all groups."""
-    space = _attribute(env, attribute)
-    if isinstance(env.capacity, Mapping) and isinstance(space, Mapping) and not isinstance(space, gymnasium.Space):
-        if group not in space:
-            raise ContractError(f"{attribute} has no entry for the group '{group}'; it has {list(space)}.")
-        space = space[group]
-    if not isinstance(space, gymnasium.Space):
-        raise ContractError(f"Group '{group}': {attribute} must be a gymnasium space, not a {type(space).__name__}.")
-    if any(isinstance(part, gymnasium.spaces.Sequence) for part in parts_of(space, "obs").values()):
-        raise ContractError(
-            f"Group '{group}': a JAX world's shapes are fixed, so {attribute} cannot hold a Sequence. Use a Box "
-            "of [entity, feature] padded with zeros, and set its network.encoders entry to attention."
-        )
-    return space
